@@ -1,0 +1,95 @@
+"""PGD (Madry et al., 2018), and FGSM, BIM, MI-FGSM and CW-20 as settings of it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from art_s2o.attacks.descent import Best, default_step, descend
+from art_s2o.attacks.losses import Loss, cross_entropy, margin
+from art_s2o.data.arrays import as_inputs, as_labels
+from art_s2o.network import Forward, as_logits, count_classes, frozen
+from art_s2o.randomness import resolve_seed, seeded
+from art_s2o.threat import ThreatModel
+from art_s2o.units import parse_radius
+
+Attack = Callable[[Any, Tensor, Tensor], Tensor]
+
+
+class PGD:
+    """Projected gradient descent. ``attack(model, x, y)`` gives each sample's most misleading point.
+
+    Example:
+        >>> x, y = torch.rand(5, 4), torch.zeros(5, dtype=torch.long)
+        >>> adversarial = PGD("8/255", steps=10)(nn.Linear(4, 3), x, y)
+        >>> bool((adversarial - x).abs().max() <= 8.001 / 255)
+        True
+
+    Args:
+        eps: The radius, in the units of ``bounds``.
+        step_size: In the same units; it follows from ``eps`` and ``steps`` if not given.
+        restarts: The number of runs. Without ``random_start`` they are all alike.
+        loss: A per-sample function of logits and labels, which the attack raises.
+        targeted: ``y`` is then the class to reach.
+        seed: Follows from torch's global state if not given. Successive calls draw different starts.
+    """
+
+    def __init__(
+        self,
+        eps: float | str,
+        *,
+        norm: Any = "Linf",
+        bounds: Any = (0, 1),
+        steps: int = 20,
+        step_size: float | str | None = None,
+        restarts: int = 1,
+        random_start: bool = True,
+        momentum: float = 0.0,
+        loss: Loss = cross_entropy,
+        targeted: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        if steps < 1 or restarts < 1:
+            raise ValueError(f"steps and restarts must be 1 or more, not {steps} and {restarts}")
+        self.threat = ThreatModel(eps, norm, bounds)
+        self.steps, self.restarts, self.random_start = steps, restarts, random_start
+        self.momentum, self.loss, self.targeted = momentum, loss, targeted
+        self.step_share = default_step(steps)
+        if step_size is not None and self.threat.eps:
+            self.step_share = parse_radius(step_size, "step_size") / self.threat.eps
+        self._seed, self._calls = resolve_seed(seed), 0
+
+    def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+        self._calls += 1
+        with frozen(model) if isinstance(model, nn.Module) else nullcontext(), seeded(self._seed, self._calls):
+            x = as_inputs(x, self.threat).clone()
+            self.threat.check(x)
+            labels = as_labels(y, count_classes(model, x), len(x)).to(x.device)
+            return torch.empty_like(x).copy_(self.run(lambda x: as_logits(model(x)), x, labels))
+
+    def run(self, model: Forward, x: Tensor, y: Tensor) -> Tensor:
+        """The attack alone, for callers that have checked the input, frozen the model and seeded torch."""
+        sign = -1 if self.targeted else 1
+        ball = self.threat.around(x)
+        best = Best(x, lambda logits: sign * margin(logits, y))
+        for _ in range(self.restarts):
+            last = descend(
+                model,
+                lambda logits, y: sign * self.loss(logits, y),
+                y,
+                ball,
+                ball.sample() if self.random_start else x,
+                [self.step_share] * self.steps,
+                momentum=self.momentum,
+                observe=best if self.steps > 1 or self.restarts > 1 else None,
+            )
+        return best.x if self.steps > 1 or self.restarts > 1 else last
+
+
+FGSM = partial(PGD, steps=1, random_start=False)
+BIM = partial(PGD, steps=10, random_start=False)
+MIFGSM = partial(PGD, steps=10, random_start=False, momentum=1.0)
+MarginPGD = partial(PGD, loss=margin)

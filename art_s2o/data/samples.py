@@ -1,0 +1,137 @@
+"""A labelled set whose samples are fetched by index, and reading any source of data in order."""
+
+import hashlib
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from art_s2o.data.arrays import as_inputs, as_targets, as_tensor
+from art_s2o.threat import ThreatModel
+
+RESIDENT_BYTES = 2**31
+_BLOCK_VALUES = 2**22
+
+
+class Samples:
+    """Inputs and targets. ``x`` is a tensor, an array (memory-mapped too) or anything else indexed like one."""
+
+    def __init__(self, x: Any, y: Any, num_classes: int | None = None, rows: Tensor | None = None) -> None:
+        self.x = x if hasattr(x, "shape") and not hasattr(x, "iloc") else np.asarray(x)
+        if len(self.x.shape) < 2:
+            raise ValueError(f"the input must have shape (samples, features...), not {tuple(self.x.shape)}")
+        self._rows = rows
+        self.y = as_targets(y, num_classes, self.x.shape[0] if rows is None else len(rows))
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one sample."""
+        return tuple(self.x.shape[1:])
+
+    def _locate(self, indices: Tensor) -> Tensor:
+        return indices if self._rows is None else self._rows[indices.to(self._rows.device)]
+
+    def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self._locate(indices)
+        x = self.x[rows.to(self.x.device)] if isinstance(self.x, Tensor) else self.x[rows.cpu().numpy()]
+        return as_tensor(x), self.y[indices.to(self.y.device)]
+
+    def subset(self, indices: Tensor) -> "Samples":
+        return Samples(self.x, self.y[indices], rows=self._locate(indices))
+
+    def first(self, count: int | None) -> "Samples":
+        return self if count is None or count >= len(self) else self.subset(torch.arange(count))
+
+    def spaced(self, count: int | None) -> "Samples":
+        """At most ``count`` samples from all over the set, which may be sorted by class."""
+        if count is None or count >= len(self):
+            return self
+        return self.subset(torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:count].sort().values)
+
+    def resident(self, device: torch.device) -> "Samples":
+        """The set as one tensor on ``device``, in its own dtype, if it is small. A large one stays streamed."""
+        if device.type == "cpu" and isinstance(self.x, Tensor | np.ndarray):
+            return self
+        if self.take(torch.arange(1))[0].nbytes * len(self) > RESIDENT_BYTES:
+            return self
+        x, y = self.take(torch.arange(len(self)))
+        return Samples(x.to(device), y.to(device))
+
+    def blocks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        for indices in torch.arange(len(self)).split(size or max(1, _BLOCK_VALUES // int(np.prod(self.shape)))):
+            yield self.take(indices)
+
+    def check(self, threat: ThreatModel) -> None:
+        """Check every sample of an array against the threat model; of image files, which are all uint8, a few."""
+        for x, _ in (self if isinstance(self.x, Tensor | np.ndarray) else self.first(16)).blocks():
+            threat.check(as_inputs(x, threat))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.y.cpu().numpy().tobytes())
+        if isinstance(self.x, Tensor | np.ndarray):
+            for x, _ in self.blocks():
+                digest.update(x.cpu().numpy().tobytes())
+        else:
+            digest.update(self.x.describe(self._locate(torch.arange(len(self))).numpy()).encode())
+        return digest.hexdigest()
+
+
+def as_pair(batch: Any) -> tuple[Any, Any]:
+    if not (isinstance(batch, tuple | list) and len(batch) >= 2):
+        raise ValueError(f"each batch must be a pair (inputs, labels), not a {type(batch).__name__}")
+    return batch[0], batch[1]
+
+
+class Stream:
+    """Arrays, a Dataset or a DataLoader, read once through in their own order with nothing dropped."""
+
+    def __init__(self, x: Any, y: Any = None) -> None:
+        self.length: int | None = None
+        if isinstance(x, data.Dataset | data.DataLoader):
+            if y is not None:
+                raise ValueError("a Dataset or DataLoader brings its own labels; leave y out")
+            loader = x if isinstance(x, data.DataLoader) else data.DataLoader(x, 64)
+            whole = isinstance(loader.sampler, data.RandomSampler | data.SequentialSampler | data.DistributedSampler)
+            if whole and loader.batch_size and isinstance(loader.dataset, Sized):
+                self.length = len(loader.dataset)
+                loader = data.DataLoader(
+                    loader.dataset, loader.batch_size, num_workers=loader.num_workers, collate_fn=loader.collate_fn
+                )
+            self._source: Samples | data.DataLoader = loader
+        else:
+            self._source = x if isinstance(x, Samples) else Samples(x, y)
+            self.length = len(self._source)
+        self.columns = None if y is None or np.ndim(y) != 2 or np.shape(y)[1] == 1 else int(np.shape(y)[1])
+
+    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        batches = self._source.blocks() if isinstance(self._source, Samples) else map(as_pair, self._source)
+        return ((as_tensor(x), as_tensor(y)) for x, y in batches)
+
+    def chunks(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        if isinstance(self._source, Samples):
+            yield from self._source.blocks(size)
+            return
+        pending: list[tuple[Tensor, Tensor]] = []
+        for batch in self._batches():
+            pending.append(batch)
+            while sum(len(x) for x, _ in pending) >= size:
+                x, y = map(torch.cat, zip(*pending, strict=True))
+                pending = [(x[size:], y[size:])]
+                yield x[:size], y[:size]
+        if sum(len(x) for x, _ in pending):
+            x, y = map(torch.cat, zip(*pending, strict=True))
+            yield x, y
+
+    def check(self, threat: ThreatModel, num_classes: int) -> None:
+        """Check arrays whole before any work. A loader's batches are checked as they come."""
+        if self.columns not in (None, num_classes):
+            raise ValueError(f"the labels have {self.columns} columns but the model has {num_classes} outputs")
+        if isinstance(self._source, Samples):
+            as_targets(self._source.y, num_classes, len(self._source))
+            self._source.check(threat)

@@ -1,0 +1,115 @@
+"""Networks by name. Importing this package registers ours with timm."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from art_s2o.imports import import_object
+from art_s2o.models.registry import find_architecture
+from art_s2o.network import Normalized
+
+__all__ = ["Origin", "create_model", "is_timm_name"]
+
+_TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The call that builds a network again: a timm architecture or a ``module:factory``, and its arguments."""
+
+    name: str
+    arguments: dict[str, Any]
+
+
+def is_timm_name(name: str) -> bool:
+    return name.startswith(_TIMM_SOURCES) or (":" not in name and find_architecture(name) is None)
+
+
+def create_model(
+    name: str,
+    num_classes: int | None = None,
+    *,
+    input_shape: Sequence[int] | None = None,
+    pretrained: bool = False,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    **arguments: Any,
+) -> nn.Module:
+    """Build a classifier that takes raw input.
+
+    Args:
+        name: ``preact_resnet18``, ``wrn_DEPTH_WIDTH`` with an optional ``_silu``, ``small_cnn``, ``mlp``, any timm
+            name, or ``module:factory``. A factory is given ``num_classes`` if it has such a parameter.
+        num_classes: The architecture's own default if not given.
+        input_shape: The shape of one sample. It sets the channels and size of an architecture that needs them.
+        pretrained: Download timm's weights.
+        mean: Per-channel input mean, subtracted inside the model. timm's models default to their own.
+        std: Likewise.
+        **arguments: Passed to the architecture.
+    """
+    if (mean is None) != (std is None):
+        raise ValueError("give mean and std together")
+    offered: dict[str, Any] = {"num_classes": num_classes} if num_classes is not None else {}
+    if input_shape is not None:
+        offered["in_features"] = math.prod(input_shape)
+        if len(input_shape) == 3:
+            offered |= {"in_chans": input_shape[0], "img_size": max(input_shape[1:])}
+    try:
+        if is_timm_name(name):
+            net = _from_timm(name, pretrained, offered, input_shape, arguments)
+            if mean is None:
+                mean, std = _timm_statistics(net, arguments.get("in_chans", offered.get("in_chans")))
+        elif pretrained:
+            raise ValueError(f"only timm's models have pretrained weights; give {name} a weights file")
+        else:
+            net = _from_factory(name, offered, arguments)
+    except TypeError as error:
+        raise ValueError(f"cannot build the model {name}: {error}") from error
+    return net if mean is None else Normalized(net, mean, std)
+
+
+def _from_factory(name: str, offered: dict[str, Any], arguments: dict[str, Any]) -> nn.Module:
+    ours = find_architecture(name)
+    factory = ours or import_object(name)
+    parameters = inspect.signature(factory).parameters
+    accepted = set(parameters) if ours else {"num_classes"} & set(parameters)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        accepted.add("num_classes")
+    arguments = {key: value for key, value in offered.items() if key in accepted} | arguments
+    net = factory(**arguments)
+    if not isinstance(net, nn.Module):
+        raise ValueError(f"{name} must return a torch.nn.Module, not {type(net).__name__}")
+    if not ours:
+        vars(net)["origin"] = Origin(name, arguments)
+    return net
+
+
+def _from_timm(
+    name: str, pretrained: bool, offered: dict[str, Any], shape: Sequence[int] | None, arguments: dict[str, Any]
+) -> nn.Module:
+    name = name.removeprefix("timm/")
+    if not name.startswith(_TIMM_SOURCES):
+        if not timm.is_model(name):
+            raise ValueError(
+                f"unknown model {name!r}; use preact_resnet18, wrn_DEPTH_WIDTH, small_cnn, mlp, "
+                "a name from timm.list_models() or module:factory"
+            )
+        if shape is not None and len(shape) == 3 and timm.get_pretrained_cfg_value(name, "fixed_input_size"):
+            arguments = {"img_size": tuple(shape[1:])} | arguments
+    arguments = {key: offered[key] for key in ("num_classes", "in_chans") if key in offered} | arguments
+    net = timm.create_model(name, pretrained=pretrained, **arguments)
+    vars(net)["origin"] = Origin(net.pretrained_cfg["architecture"], arguments | {"num_classes": net.num_classes})
+    return net
+
+
+def _timm_statistics(net: Any, channels: int | None) -> tuple[list[float], list[float]]:
+    mean, std = (torch.tensor(net.pretrained_cfg[key], dtype=torch.float64) for key in ("mean", "std"))
+    if channels not in (None, len(mean)):
+        mean, std = mean.mean(0, keepdim=True), std.mean(0, keepdim=True)
+    return mean.tolist(), std.tolist()

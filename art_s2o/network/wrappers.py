@@ -1,0 +1,88 @@
+"""Getting from a user's module to the network inside it, and from its output to logits."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Forward = Callable[[Tensor], Tensor]
+
+_HOLDERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "AveragedModel": "module",
+    "ModelEmaV2": "module",
+    "ModelEmaV3": "module",
+}
+
+
+class Normalized(nn.Module):
+    """``net((x - mean) / std)``. A vector of means is per channel; other shapes broadcast against the batch."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, mean: Any, std: Any, *, per_channel: bool = True) -> None:
+        super().__init__()
+        self.net = net
+        for name, value in (("mean", mean), ("std", std)):
+            tensor = torch.tensor(np.array(value, dtype=np.float32))
+            if per_channel and tensor.ndim == 1:
+                tensor = tensor.reshape(-1, 1, 1)
+            self.register_buffer(name, tensor, persistent=False)
+        if not (self.std > 0).all():
+            raise ValueError(f"std must be above zero, not {std}")
+
+    def forward(self, x: Tensor) -> Any:
+        return self.net((x - self.mean) / self.std)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Look through compiled, distributed and averaged wrappers."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be a torch.nn.Module or an ART PyTorchClassifier, not {type(model).__name__}")
+    while holder := _HOLDERS.get(type(model).__name__):
+        model = getattr(model, holder)
+    return model
+
+
+def split_normalization(model: nn.Module) -> tuple[nn.Module, Tensor, Tensor]:
+    """The bare network, and the one mean and std that all :class:`Normalized` around it amount to."""
+    model, mean, std = unwrap(model), torch.zeros(()), torch.ones(())
+    while isinstance(model, Normalized):
+        model, mean, std = unwrap(model.net), mean + std * model.mean.cpu(), std * model.std.cpu()
+    return model, mean, std
+
+
+def as_logits(output: Any) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    if not isinstance(logits, Tensor):
+        raise ValueError(
+            f"the model returns a {type(output).__name__}, and it is unclear which part holds the logits. "
+            "Wrap it in a module whose forward returns just the logits"
+        )
+    return logits
+
+
+@torch.no_grad()
+def count_classes(model: nn.Module, x: Tensor) -> int:
+    """Run the model, which must be in eval mode, on a few samples and check that it gives one row of logits each."""
+    x = x[:3]
+    try:
+        logits = as_logits(model(x))
+    except (RuntimeError, AssertionError) as error:
+        hint = " Channels seem to come last: transpose to NCHW." if x.ndim == 4 and x.shape[-1] in (1, 3) else ""
+        raise ValueError(f"the model cannot take samples of shape {tuple(x.shape[1:])}.{hint} ({error})") from error
+    if logits.shape in ((len(x),), (len(x), 1)):
+        raise ValueError(
+            "the model returns one logit z per sample, and one per class is needed. "
+            "Return torch.cat([torch.zeros_like(z), z], dim=1) for z of shape (N, 1)"
+        )
+    if logits.ndim != 2 or len(logits) != len(x):
+        raise ValueError(f"the model returns shape {tuple(logits.shape)} for {len(x)} samples, not (samples, classes)")
+    return logits.shape[1]

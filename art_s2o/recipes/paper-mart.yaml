@@ -1,0 +1,4 @@
+# The paper's MART+S²O on CIFAR-10, Linf.
+base: paper-at
+model: wrn_34_10
+method: mart

@@ -1,0 +1,1 @@
+"""Whole jobs that live in a run folder."""

@@ -1,0 +1,106 @@
+"""The run folder, as docs/formats.md describes it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from art_s2o import __version__, store
+from art_s2o.models import create_model
+from art_s2o.network import load_weights
+from art_s2o.randomness import seeded
+from art_s2o.settings import Recipe
+from art_s2o.threat import ThreatModel
+
+FORMAT_VERSION = 1
+CHECKPOINT = "checkpoint.pt"
+_KIND = "art_s2o run"
+
+
+def package_versions() -> dict[str, str]:
+    return {"art_s2o": __version__} | {name: metadata.version(name) for name in ("torch", "torchvision", "timm", "numpy")}
+
+
+@dataclass
+class Run:
+    """What ``run.json`` holds. ``data`` has the sample ``shape``, ``num_classes``, ``classes`` and ``fingerprint``."""
+
+    folder: Path
+    recipe: Recipe
+    data: dict[str, Any]
+    versions: dict[str, str]
+    finished: bool = False
+
+    @classmethod
+    def open(cls, folder: store.StrPath) -> "Run":
+        folder = Path(folder)
+        if not is_run(folder):
+            raise ValueError(f"{folder} is not a run folder: it has no run.json")
+        record = store.read_record(folder / "run.json", _KIND, FORMAT_VERSION)
+        return cls(folder, Recipe.parse(record["recipe"]), record["data"], record["versions"], record["finished"])
+
+    def save(self) -> None:
+        record = {"recipe": self.recipe.model_dump(), "data": self.data, "versions": self.versions, "finished": self.finished}
+        store.write_record(self.folder / "run.json", _KIND, FORMAT_VERSION, record)
+
+    @property
+    def threat(self) -> ThreatModel:
+        assert self.recipe.eps is not None
+        return ThreatModel(self.recipe.eps, self.recipe.norm, self.recipe.bounds)
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.folder / CHECKPOINT
+
+    @property
+    def reports(self) -> Path:
+        return self.folder / "reports"
+
+    def weights(self, which: str = "best") -> Path:
+        """``best`` falls back on the last weights in a run that has not been validated."""
+        if which not in ("best", "last"):
+            raise ValueError(f"a run's weights are 'best' or 'last', not {which!r}")
+        for name in (which, "last"):
+            if (path := self.folder / f"{name}.safetensors").exists():
+                return path
+        raise ValueError(f"{self.folder} has no weights yet: its first epoch has not finished")
+
+    def history(self) -> list[dict[str, Any]]:
+        path = self.folder / "metrics.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    def save_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+        store.write_text(self.folder / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in history))
+
+    def build_model(self, pretrained: bool = False) -> nn.Module:
+        recipe = self.recipe
+        with seeded(recipe.seed):
+            return create_model(
+                recipe.model,
+                self.data["num_classes"],
+                input_shape=self.data["shape"],
+                pretrained=pretrained,
+                mean=recipe.mean,
+                std=recipe.std,
+                **recipe.model_args,
+            )
+
+
+def is_run(folder: store.StrPath) -> bool:
+    return (Path(folder) / "run.json").is_file()
+
+
+def load_model(run_dir: store.StrPath, weights: str = "best") -> nn.Module:
+    """A run's model on the CPU and in eval mode: raw input in, logits out.
+
+    Args:
+        weights: ``"best"``, by robust validation accuracy, or ``"last"``.
+    """
+    run = Run.open(run_dir)
+    model = run.build_model()
+    load_weights(model, run.weights(weights))
+    return model.eval()

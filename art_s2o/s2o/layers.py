@@ -1,0 +1,74 @@
+"""Finding a classifier's head, and listening to layers for the length of a block."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+Calls = list[tuple[str, Any]]
+
+
+def weight_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+
+
+def named_layers(model: nn.Module, names: Sequence[str]) -> dict[str, nn.Linear | nn.Conv2d]:
+    layers = weight_layers(model)
+    if unknown := [name for name in names if name not in layers]:
+        raise ValueError(
+            f"{unknown[0]!r} is not a Linear or Conv2d layer of this model; the last are {', '.join(list(layers)[-8:])}"
+        )
+    return {name: layers[name] for name in names}
+
+
+def declared_heads(model: nn.Module) -> list[str]:
+    """The head's layers (two in a distilled model), or none if only a forward pass can tell which runs last."""
+    layers = weight_layers(model)
+    if hasattr(model, "get_classifier"):
+        classifier = model.get_classifier()  # type: ignore[operator]
+        parts = classifier if isinstance(classifier, tuple | list) else [classifier]
+        inside = [layer for part in parts for layer in weight_layers(part).values()]
+        layers = {n: m for n, m in layers.items() if m in inside and len(m.weight) == len(inside[-1].weight)}
+        if layers:
+            return list(layers)
+    if not layers:
+        raise ValueError("the model has no Linear or Conv2d head (num_classes=0?); add one or name a layer")
+    name, module = list(layers)[-1], model
+    for part in name.split(".") if name else []:
+        if not isinstance(module, nn.Sequential):
+            return []
+        module = module.get_submodule(part)
+    return [name]
+
+
+class Tap:
+    """Stands in for one module's ``forward`` and notes its input, or its output.
+
+    A hook would not do: code that ``torch.compile`` made before the hook existed never calls it. A replaced
+    ``forward`` is something that compiled code checks for.
+    """
+
+    def __init__(self, name: str, module: nn.Module, calls: Calls, output: bool) -> None:
+        self.name, self.module, self.calls, self.output = name, module, calls, output
+        self.inner = module.forward
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.inner(*args, **kwargs)
+        self.calls.append((self.name, result if self.output else (*args, *kwargs.values())[0]))
+        return result
+
+
+@contextmanager
+def listening(taps: Mapping[str, Tap]) -> Iterator[None]:
+    """Put the taps in place. Nothing stays on the model afterwards, so it can be copied, averaged and saved."""
+    own = {name: vars(tap.module).get("forward") for name, tap in taps.items()}
+    try:
+        for tap in taps.values():
+            vars(tap.module)["forward"] = tap.forward
+        yield
+    finally:
+        for name, tap in taps.items():
+            vars(tap.module).pop("forward", None)
+            if own[name] is not None:
+                vars(tap.module)["forward"] = own[name]

@@ -1,0 +1,158 @@
+"""S²O for any training loop."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from art_s2o.network import as_logits, split_normalization
+from art_s2o.s2o import laplace, soft_label
+from art_s2o.s2o.layers import Calls, Tap, declared_heads, listening, named_layers, weight_layers
+
+FORMS = ("laplace", "soft-label")
+STREAMS = ("clean", "adversarial")
+LAPLACE_ALPHA = 0.1
+
+
+class S2ORegularizer:
+    """Adds S²O to a loss.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+        >>> x, y = torch.rand(16, 4), torch.randint(3, (16,))
+        >>> s2o = S2ORegularizer(model)
+        >>> with s2o.record():
+        ...     logits = model(x)
+        >>> s2o(nn.functional.cross_entropy(logits, y), y).backward()
+
+    Args:
+        model: It may be compiled or wrapped for distribution, before or after this call.
+        form: ``"laplace"`` or ``"soft-label"``.
+        alpha: The strength; 0.1 if not given. 0 turns S²O off.
+        layers: For ``laplace``, the name or names of Linear or Conv2d layers; the head if not given.
+        decay: For ``laplace``, the decay per batch of the running factor.
+        damping: For ``laplace``, the share of the mean variance that is added to the factor's diagonal.
+        true_share: For ``soft-label``, the share on the true class; 2/K, at most one half, if not given.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        form: str = "laplace",
+        alpha: float | None = None,
+        *,
+        layers: str | Sequence[str] | None = None,
+        decay: float = 0.95,
+        damping: float = 0.01,
+        true_share: float | None = None,
+    ) -> None:
+        if form not in FORMS:
+            raise ValueError(f"form must be 'laplace' or 'soft-label', not {form!r}")
+        if alpha is None:
+            alpha = LAPLACE_ALPHA if form == "laplace" else soft_label.DEFAULT_ALPHA
+        if not (0 <= alpha < math.inf and 0 <= decay < 1 and damping > 0):
+            raise ValueError(f"S²O needs alpha >= 0, 0 <= decay < 1 and damping > 0, not {alpha}, {decay}, {damping}")
+        self.form, self.alpha, self.decay, self.damping, self.true_share = form, alpha, decay, damping, true_share
+        self.layers = [layers] if isinstance(layers, str) else list(layers or [])
+        self._net = split_normalization(model)[0]
+        self._calls: Calls = []
+        self._taps: dict[str, Tap] = {}
+        self._factors: dict[str, dict[str, Tensor]] = {}
+        if form == "soft-label":
+            soft_label.check_options(alpha, true_share)
+            if self.layers:
+                raise ValueError("the soft-label form acts on the logits; layers apply to the laplace form")
+        elif alpha:
+            self.layers = self.layers or declared_heads(self._net)
+            self._chosen_layers()
+
+    def _chosen_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
+        layers = named_layers(self._net, self.layers)
+        for name, layer in layers.items():
+            if (width := layer.weight[0].numel()) > laplace.MAX_FEATURES:
+                raise ValueError(
+                    f"layer {name!r} has {width} inputs and the laplace form takes at most {laplace.MAX_FEATURES}; "
+                    "name a narrower layer or use form='soft-label'"
+                )
+        return layers
+
+    @contextmanager
+    def record(self) -> Iterator[None]:
+        """Listen to one forward pass, or to the clean and then the adversarial one. Run the attack outside."""
+        self._calls.clear()
+        modules: Mapping[str, nn.Module] = {}
+        if self.alpha and self.form == "soft-label":
+            modules = {"": self._net}
+        elif self.alpha:
+            modules = self._chosen_layers() or weight_layers(self._net)
+        # Compiled code is reused only while the taps are the same objects.
+        if {name: tap.module for name, tap in self._taps.items()} != modules:
+            self._taps = {n: Tap(n, m, self._calls, self.form == "soft-label") for n, m in modules.items()}
+        with listening(self._taps):
+            yield
+        if self.form == "laplace" and not self.layers and self._calls:
+            self.layers = [self._calls[-1][0]]
+
+    def _take_recorded(self) -> dict[str, list[Tensor]]:
+        names = self.layers or [""]
+        recorded = {name: [as_logits(value) for seen, value in self._calls if seen == name] for name in names}
+        self._calls.clear()
+        for name, passes in recorded.items():
+            where = f"layer {name!r}" if name else "the model"
+            if not passes:
+                raise RuntimeError(f"S²O recorded nothing from {where}: call the model inside `with s2o.record():`")
+            if len(passes) > 2:
+                raise RuntimeError(
+                    f"S²O recorded {len(passes)} forward passes of {where}, and takes one or two: "
+                    "run the attack before `with s2o.record():`"
+                )
+            if not all(value.requires_grad for value in passes):
+                raise RuntimeError(
+                    f"the features that S²O recorded at {where} carry no gradient, so it would do nothing: leave "
+                    "torch.no_grad(), unfreeze the layers before it, or use form='soft-label' or alpha=0"
+                )
+        return recorded
+
+    @torch.compiler.disable
+    def penalty(self, y: Tensor | None = None, *, stream: str = "adversarial") -> Tensor:
+        """The unweighted term, averaged over what was just recorded. A lone pass counts as ``stream``."""
+        recorded = self._take_recorded()
+        if self.form == "soft-label":
+            if y is None:
+                raise ValueError("the soft-label form needs the targets: call s2o(loss, y)")
+            terms = [soft_label.soft_label_loss(logits, y, self.true_share) for logits in recorded[""]]
+        else:
+            terms = [
+                laplace.running_penalty(
+                    laplace.input_rows(layer, inputs),
+                    self._factors.setdefault(f"{name}/{kind}", {}),
+                    self.decay,
+                    self.damping,
+                )
+                for name, layer in self._chosen_layers().items()
+                for kind, inputs in zip(STREAMS if len(recorded[name]) == 2 else [stream], recorded[name], strict=True)
+            ]
+        return torch.stack(terms).mean()
+
+    def combine(self, fit: Tensor, penalty: Tensor) -> Tensor:
+        return (1 - self.alpha if self.form == "soft-label" else 1) * fit + self.alpha * penalty
+
+    def __call__(self, fit: Tensor, y: Tensor | None = None) -> Tensor:
+        """The fit term with S²O. Add a consistency term, such as TRADES' KL, to the result."""
+        return self.combine(fit, self.penalty(y)) if self.alpha else fit
+
+    def state_dict(self) -> dict[str, Any]:
+        return {f"{key}/{part}": value for key, state in self._factors.items() for part, value in state.items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        factors: dict[str, dict[str, Tensor]] = {}
+        for path, value in state.items():
+            key, _, part = path.rpartition("/")
+            factors.setdefault(key, {})[part] = value.clone()
+        saved = {key.rpartition("/")[0] for key in factors}
+        if saved and self.layers and saved != set(self.layers):
+            raise ValueError(f"the saved S²O state is for the layers {sorted(saved)}, not {self.layers}")
+        self._factors = factors

@@ -1,0 +1,156 @@
+"""The threat model: a norm, a radius and the bounds of valid input. It owns start, direction and projection."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from art_s2o.units import Norm, format_radius, parse_norm, parse_radius
+
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
+
+
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value per sample so that it broadcasts against the batch ``like``."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def _total(x: Tensor) -> Tensor:
+    return x.sum(tuple(range(1, x.ndim)), keepdim=True)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x / _total(x.square()).sqrt().clamp_min(1e-20)
+
+
+class Ball(NamedTuple):
+    """The inputs allowed around one batch: within ``radius`` of ``centre`` and between ``lower`` and ``upper``."""
+
+    centre: Tensor
+    radius: Tensor
+    lower: Tensor
+    upper: Tensor
+    norm: Norm
+
+    def sample(self) -> Tensor:
+        """A random point: uniform for Linf; a uniform direction and length for L2."""
+        if self.norm == "Linf":
+            noise = torch.empty_like(self.centre).uniform_(-1, 1)
+        else:
+            length = torch.rand(len(self.centre), device=self.centre.device)
+            noise = _unit(torch.randn_like(self.centre)) * per_sample(length, self.centre)
+        return self.project(self.centre + self.radius * noise)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        """The step of length one that gains most along ``gradient``."""
+        return gradient.sign() if self.norm == "Linf" else _unit(gradient.nan_to_num(0, 0, 0))
+
+    def project(self, x: Tensor) -> Tensor:
+        """The nearest allowed point."""
+        if self.norm == "Linf":
+            return x.clamp(self.lower, self.upper)
+        # The nearest point is clip(centre + t * delta) for the largest t <= 1 within the radius. Each round hands
+        # the length that clipping removed to the coordinates that are still free, and never overshoots.
+        delta = x - self.centre
+        squares, budget = delta.square(), self.radius.square()
+        room = torch.where(delta > 0, self.upper - self.centre, self.lower - self.centre).square()
+        scale = (budget / _total(squares).clamp_min(1e-30)).clamp_max(1)
+        for _ in range(2):
+            free = scale * squares < room
+            left = (budget - _total(room.masked_fill(free, 0))).clamp_min(0)
+            scale = (left / _total(squares * free).clamp_min(1e-30)).clamp(scale, torch.ones_like(scale))
+        return (self.centre + scale.sqrt() * delta).clamp(self.lower, self.upper)
+
+
+class ThreatModel:
+    """What an attacker may do.
+
+    Args:
+        eps: The radius, in the units of ``bounds``: a number or text such as ``"8/255"``.
+        norm: Linf or L2, in ART's or RobustBench's spelling.
+        bounds: The lowest and highest valid input. Each is a number, may be infinite, or is an array that
+            broadcasts against one sample.
+    """
+
+    def __init__(self, eps: float | str, norm: Any = "Linf", bounds: Any = (0, 1)) -> None:
+        self.eps = parse_radius(eps)
+        self.norm = parse_norm(norm)
+        try:
+            low, high = (torch.tensor(np.array(bound, dtype=np.float32)) for bound in bounds)
+            self.low, self.high = torch.broadcast_tensors(low, high)
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"bounds must be a pair (lowest, highest), not {bounds!r}") from None
+        span = self.high - self.low
+        if not ((span >= 0).all() and (span > 0).any()):
+            raise ValueError(f"the lower bound must lie below the upper one, but bounds are {bounds!r}")
+        if self.norm == "Linf" and self.eps >= span.max():
+            raise ValueError(
+                f"eps={self.eps:g} spans the whole input range of {span.max():g}. "
+                "eps is in the units of the bounds: for 8 grey levels in [0, 1] write 8/255"
+            )
+        self._placed: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def bounds(self) -> tuple[Any, Any]:
+        return self.low.tolist(), self.high.tolist()
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        """The lowest and the highest bound over all features."""
+        return float(self.low.min()), float(self.high.max())
+
+    def __str__(self) -> str:
+        return f"{self.norm} {format_radius(self.eps)}"
+
+    def with_eps(self, eps: float) -> "ThreatModel":
+        return ThreatModel(eps, self.norm, self.bounds)
+
+    def bounds_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        if device not in self._placed:
+            self._placed[device] = self.low.to(device), self.high.to(device)
+        return self._placed[device]
+
+    def around(self, x: Tensor, scale: float = 1.0) -> Ball:
+        """The ball of radius ``scale * eps`` around each sample of ``x``."""
+        low, high = self.bounds_on(x.device)
+        radius = x.new_full((), self.eps * scale)
+        if self.norm == "Linf":
+            low, high = torch.maximum(x - radius, low), torch.minimum(x + radius, high)
+        return Ball(x, radius, low, high, self.norm)
+
+    def allows(self, x: Tensor, candidate: Tensor) -> Tensor:
+        """Per sample: is ``candidate`` within budget and range, up to float32 rounding? NaN never is."""
+        low, high = self.bounds_on(x.device)
+        rounding = _ROUNDING * (x.abs() + self.eps)
+        in_range = (candidate >= torch.minimum(low, x) - rounding) & (candidate <= torch.maximum(high, x) + rounding)
+        excess = ((candidate - x).abs() - rounding).clamp_min(0).flatten(1).double()
+        distance = torch.linalg.vector_norm(excess, math.inf if self.norm == "Linf" else 2, dim=1)
+        return in_range.flatten(1).all(1) & (distance <= self.eps * (1 + 1e-5))
+
+    def check(self, x: Tensor) -> None:
+        """Raise unless ``x`` is finite, lies within the bounds and is in the units that ``eps`` suggests."""
+        if not x.isfinite().all():
+            raise ValueError("the input contains NaN or infinite values; remove or fill them")
+        low, high = self.bounds_on(x.device)
+        if low.ndim >= x.ndim + (low.shape[:1] == (1,)) or any(
+            size not in (1, wanted) for size, wanted in zip(low.shape[::-1], x.shape[::-1], strict=False)
+        ):
+            raise ValueError(f"bounds of shape {tuple(low.shape)} do not fit samples of shape {tuple(x.shape[1:])}")
+        slack = 1e-5 * torch.maximum(low.abs(), high.abs()).nan_to_num(posinf=1)
+        lowest, highest = float(x.min()), float(x.max())
+        if (x.amin(0) < low - slack).any() or (x.amax(0) > high + slack).any():
+            cure = "Pass raw input and put the normalisation in the model (art_s2o.network.Normalized)"
+            if lowest >= 0 and 2 < highest <= 255 and self.extent == (0, 1):
+                cure = "Divide by 255"
+            raise ValueError(
+                f"the input spans [{lowest:.4g}, {highest:.4g}], outside the bounds "
+                f"[{self.extent[0]:g}, {self.extent[1]:g}]. {cure}, or declare the true bounds"
+            )
+        pixels = lowest >= 0 and 1 < highest <= 255 and (self.extent == (0, 255) or (x.ndim > 2 and highest > 127))
+        if self.norm == "Linf" and 0 < self.eps < 1 and pixels and torch.equal(x, x.round()):
+            raise ValueError(
+                f"eps={self.eps:.4g} is less than one level of these whole-number pixels in 0..255. "
+                f"eps is in the units of the input: write eps={self.eps * 255:.4g}, or scale the input to [0, 1]"
+            )

@@ -1,0 +1,186 @@
+"""Training methods. Each makes examples, then gives a fit term and a consistency term."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from art_s2o.attacks.losses import cross_entropy, divergence
+from art_s2o.data.arrays import hard, soft
+from art_s2o.imports import import_object
+from art_s2o.network import Forward
+from art_s2o.threat import per_sample
+from art_s2o.training.adversary import Adversary
+from art_s2o.training.criterion import Criterion
+
+Terms = tuple[Tensor, Tensor | float]
+
+
+class Batch:
+    """What an objective sees. Each kind of logits costs one forward pass, on first use.
+
+    Attributes:
+        x: The clean inputs.
+        x_adv: The examples made from them.
+        y: Class indices.
+        target: What ``x_adv`` should be classified as: indices, or rows of probabilities.
+        criterion: The fit loss, with the user's class weights and label smoothing.
+    """
+
+    def __init__(self, model: Forward, criterion: Criterion, x: Tensor, x_adv: Tensor, y: Tensor, target: Tensor) -> None:
+        self.model, self.criterion = model, criterion
+        self.x, self.x_adv, self.y, self.target = x, x_adv, y, target
+
+    @cached_property
+    def clean_logits(self) -> Tensor:
+        return self.model(self.x)
+
+    @cached_property
+    def adversarial_logits(self) -> Tensor:
+        return self.clean_logits if self.x_adv is self.x else self.model(self.x_adv)
+
+
+class Objective:
+    """PGD adversarial training (Madry et al., 2018), and the base of every other method."""
+
+    uses_clean_logits = False
+    one_step = False
+    takes_attack = True
+    soft_label_alpha = 0.1
+    awp_gamma = 0.01
+
+    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The inputs to train on and their targets."""
+        return adversary.perturb(x, hard(target)), target
+
+    def __call__(self, batch: Batch) -> Terms:
+        """The fit term, which ``soft-label`` rescales, and the consistency term, which it leaves alone."""
+        return batch.criterion(batch.adversarial_logits, batch.target), 0.0
+
+
+class Clean(Objective):
+    takes_attack = False
+
+    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return x, target
+
+
+class _Consistent(Objective):
+    uses_clean_logits = True
+    soft_label_alpha = 0.3
+    awp_gamma = 0.005
+
+    def __init__(self, beta: float = 6.0) -> None:
+        self.beta = beta
+
+
+class TRADES(_Consistent):
+    """CE(z, y) + beta KL(p || p'), with x' raising that KL (Zhang et al., 2019)."""
+
+    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        if adversary.attack is not None:
+            return super().examples(adversary, x, target)
+        with torch.no_grad():
+            clean_logits = adversary.model(x).float()
+        sizes = adversary.sizes(adversary.steps)
+        return adversary.ascend(divergence, clean_logits, adversary.ball(x), adversary.nudge(x), sizes), target
+
+    def __call__(self, batch: Batch) -> Terms:
+        fit = batch.criterion(batch.clean_logits, batch.target)
+        return fit, self.beta * batch.criterion.reduce(divergence(batch.adversarial_logits, batch.clean_logits), batch.y)
+
+
+class MART(_Consistent):
+    """-ln p'_y - ln(1 - max other p') + beta (1 - p_y) KL(p || p') (Wang et al., 2020)."""
+
+    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return adversary.perturb(x, hard(target), start=adversary.nudge(x)), target
+
+    def __call__(self, batch: Batch) -> Terms:
+        clean, adversarial, index = batch.clean_logits, batch.adversarial_logits, batch.y[:, None]
+        rival = adversarial.softmax(1).scatter(1, index, 0).amax(1)
+        fit = batch.criterion(adversarial, batch.target) - batch.criterion.reduce((1.0001 - rival).log(), batch.y)
+        doubt = 1 - clean.softmax(1).gather(1, index)[:, 0]
+        return fit, self.beta * batch.criterion.reduce(doubt * divergence(adversarial, clean), batch.y)
+
+
+class AVMixup(Objective):
+    """Mix each input with its adversarial vertex x + gamma (x' - x), and its label likewise (Lee et al., 2020).
+
+    ``clean_confidence`` and ``vertex_confidence`` are the true class's share at either end.
+    """
+
+    def __init__(self, gamma: float = 2.0, clean_confidence: float = 1.0, vertex_confidence: float = 0.1) -> None:
+        self.gamma, self.clean_confidence, self.vertex_confidence = gamma, clean_confidence, vertex_confidence
+
+    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        vertex = x.lerp(adversary.perturb(x, hard(target)), self.gamma).clamp(*adversary.threat.bounds_on(x.device))
+        share = torch.rand(len(x), 1, device=x.device)
+        # With under ten classes the published 0.1 would make the true class the least likely one.
+        at_vertex = max(self.vertex_confidence, 1 / adversary.num_classes)
+        confidence = share * self.clean_confidence + (1 - share) * at_vertex
+        rows = soft(target, adversary.num_classes)
+        mixed = confidence * rows + (1 - confidence) * (1 - rows) / (adversary.num_classes - 1)
+        return vertex.lerp(x, per_sample(share, x)), mixed
+
+
+class Fast(Objective):
+    """One step of 1.25 eps from a uniform start (Wong et al., 2020)."""
+
+    one_step = True
+    takes_attack = False
+
+    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        ball = adversary.ball(x)
+        return adversary.ascend(cross_entropy, hard(target), ball, ball.sample(), adversary.sizes(1, 1.25)), target
+
+
+class NFGSM(Fast):
+    """Noise of 2 eps, then one step of eps, with no projection onto the eps ball (de Jorge et al., 2022)."""
+
+    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        (size,) = adversary.sizes(1, 1.0)
+        reach = 2 + size
+        start = adversary.ball(x, 2).sample()
+        return adversary.ascend(cross_entropy, hard(target), adversary.ball(x, reach), start, [size / reach]), target
+
+
+class _Function(Objective):
+    uses_clean_logits = True
+
+    def __init__(self, terms: Callable[[Batch], Terms]) -> None:
+        self._terms = terms
+
+    def __call__(self, batch: Batch) -> Terms:
+        terms = self._terms(batch)
+        if not (isinstance(terms, tuple) and len(terms) == 2):
+            raise ValueError("an objective must return a pair (fit, consistency); the second may be 0")
+        return terms
+
+
+METHODS: dict[str, type[Objective]] = {
+    "pgd": Objective,
+    "trades": TRADES,
+    "mart": MART,
+    "avmixup": AVMixup,
+    "fast": Fast,
+    "nfgsm": NFGSM,
+    "clean": Clean,
+}
+
+
+def create_objective(method: Any, beta: float | None = None) -> Objective:
+    """From a method's name, ``module:name``, an :class:`Objective`, or a function of a :class:`Batch`."""
+    found = method
+    if isinstance(method, str):
+        found = import_object(method) if ":" in method else METHODS.get(method.lower())
+    if not callable(found):
+        raise ValueError(f"unknown method {method!r}; use {', '.join(METHODS)} or an objective of your own")
+    if beta is not None:
+        if not (isinstance(found, type) and issubclass(found, _Consistent)):
+            raise ValueError(f"beta belongs to the methods trades and mart, and the method is {method!r}")
+        return found(beta)
+    found = found() if isinstance(found, type) else found
+    return found if isinstance(found, Objective) else _Function(found)
