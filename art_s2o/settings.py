@@ -79,7 +79,9 @@ class Training(BaseModel):
             name = str(mistake["loc"][0])
             if mistake["type"] == "extra_forbidden":
                 close = difflib.get_close_matches(name, cls.model_fields, 1)
-                raise ValueError(f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")) from None
+                raise ValueError(
+                    f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+                ) from None
             message = mistake["msg"].removeprefix("Value error, ")
             raise ValueError(f"{name}={fields.get(name)!r}: {message}") from None
 

@@ -59,8 +59,11 @@ def staged(folder: StrPath) -> Iterator[Path]:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, active: bool = True) -> Iterator[None]:
     """Hold the only right to write in ``folder``, and clear what a killed writer left. A kill releases the lock."""
+    if not active:
+        yield
+        return
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock")
     try:

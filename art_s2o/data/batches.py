@@ -86,10 +86,15 @@ class ShuffledBatches:
         orders = [torch.randperm(len(self._sets[0]), generator=generator)[: sum(own)]]
         if len(self._sets) > 1:
             orders.append(torch.randint(len(self._sets[1]), (sum(extra),), generator=generator))
-        plans = [order.to(part.y.device).split(sizes) for order, part, sizes in zip(orders, self._sets, (own, extra), strict=False)]
+        plans = [
+            order.to(part.y.device).split(sizes)
+            for order, part, sizes in zip(orders, self._sets, (own, extra), strict=False)
+        ]
         for index in range(start, len(self._sizes)):
             parts = [part.take(plan[index]) for part, plan in zip(self._sets, plans, strict=True) if len(plan[index])]
-            x = torch.cat([as_inputs(crop_and_flip(x, self._crop, self._flip), self._threat, self._device) for x, _ in parts])
+            x = torch.cat(
+                [as_inputs(crop_and_flip(x, self._crop, self._flip), self._threat, self._device) for x, _ in parts]
+            )
             targets = [target.to(self._device) for _, target in parts]
             if classes := max((target.shape[1] for target in targets if target.ndim == 2), default=0):
                 targets = [soft(target, classes) for target in targets]

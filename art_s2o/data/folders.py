@@ -78,11 +78,20 @@ def read_folder(folder: Path, classes: Sequence[str], shape: Sequence[int] | Non
         if found and name not in classes:
             raise ValueError(f"{subfolder} is not one of the training classes: {', '.join(classes[:20])}")
         label = classes.index(name) if found else -1
-        files += [(hashlib.sha256(f"{label}/{p.with_suffix('').as_posix()}".encode(errors="replace")).digest(), subfolder / p, label) for p in found]
+        files += [
+            (
+                hashlib.sha256(f"{label}/{p.with_suffix('').as_posix()}".encode(errors="replace")).digest(),
+                subfolder / p,
+                label,
+            )
+            for p in found
+        ]
     if not files:
         raise ValueError(f"{folder} has no images in class folders, such as {folder / 'cat' / '1.png'}")
     _, paths, labels = zip(*sorted(files), strict=True)
     if shape is None:
         width, height = statistics.mode(_decode(path, 3).size for path in paths[:100])
-        shape = (3, height, width) if max(height, width) <= _DEFAULT_SIDE else (3, *[min(height, width, _DEFAULT_SIDE)] * 2)
+        shape = (
+            (3, height, width) if max(height, width) <= _DEFAULT_SIDE else (3, *[min(height, width, _DEFAULT_SIDE)] * 2)
+        )
     return Samples(ImageFiles(paths, shape), labels)

@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Iterator, Sized
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor
 from torch.utils import data
 
 from art_s2o.data.arrays import as_inputs, as_targets, as_tensor
+from art_s2o.randomness import seeded
 from art_s2o.threat import ThreatModel
 
 RESIDENT_BYTES = 2**31
@@ -33,6 +36,11 @@ class Samples:
     def shape(self) -> tuple[int, ...]:
         """The shape of one sample."""
         return tuple(self.x.shape[1:])
+
+    @property
+    def num_classes(self) -> int:
+        """As many as the labels show."""
+        return self.y.shape[1] if self.y.ndim == 2 else int(self.y.max()) + 1
 
     def _locate(self, indices: Tensor) -> Tensor:
         return indices if self._rows is None else self._rows[indices.to(self._rows.device)]
@@ -109,16 +117,26 @@ class Stream:
             self.length = len(self._source)
         self.columns = None if y is None or np.ndim(y) != 2 or np.shape(y)[1] == 1 else int(np.shape(y)[1])
 
+    @cached_property
     def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        batches = self._source.blocks() if isinstance(self._source, Samples) else map(as_pair, self._source)
-        return ((as_tensor(x), as_tensor(y)) for x, y in batches)
+        assert isinstance(self._source, data.DataLoader)
+        return ((as_tensor(x), as_tensor(y)) for x, y in map(as_pair, self._source))
+
+    def peek(self) -> Tensor:
+        """The first few inputs, which :meth:`chunks` still gives."""
+        if isinstance(self._source, Samples):
+            return next(self._source.blocks(3))[0]
+        if (first := next(self._batches, None)) is None:
+            raise ValueError("there is no data: the loader gave no batch")
+        self._batches = chain([first], self._batches)
+        return first[0]
 
     def chunks(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         if isinstance(self._source, Samples):
             yield from self._source.blocks(size)
             return
         pending: list[tuple[Tensor, Tensor]] = []
-        for batch in self._batches():
+        for batch in self._batches:
             pending.append(batch)
             while sum(len(x) for x, _ in pending) >= size:
                 x, y = map(torch.cat, zip(*pending, strict=True))
@@ -135,3 +153,18 @@ class Stream:
         if isinstance(self._source, Samples):
             as_targets(self._source.y, num_classes, len(self._source))
             self._source.check(threat)
+
+
+def collect(source: Any, num_classes: int, limit: int | None) -> Samples:
+    """A pair of arrays, or an even spread of about ``limit`` samples from a Dataset or DataLoader."""
+    if isinstance(source, tuple | list) and len(source) == 2:
+        return Samples(source[0], source[1], num_classes)
+    if not isinstance(source, data.Dataset | data.DataLoader):
+        raise ValueError(f"expected a pair (x, y), a Dataset or a DataLoader, not {type(source).__name__}")
+    stream = Stream(source)
+    stride = max(1, stream.length // limit) if stream.length and limit else 1
+    with seeded(0):  # opening a loader draws a seed
+        parts = [(x[::stride].clone(), y[::stride]) for x, y in stream.chunks(16 * stride)]
+    if not parts:
+        raise ValueError("there is no data: the loader gave no batch")
+    return Samples(torch.cat([x for x, _ in parts]), torch.cat([y for _, y in parts]), num_classes)

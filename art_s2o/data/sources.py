@@ -33,6 +33,11 @@ def dataset_name(source: str) -> str | None:
     return name if name in (*_TORCHVISION, "digits") else None
 
 
+def absolute(source: str) -> str:
+    """``source`` in a form that means the same from any working directory."""
+    return dataset_name(source) or str(Path(source).expanduser().resolve())
+
+
 def download_folder() -> Path:
     return Path(os.environ.get("ART_S2O_DATA", "~/.cache/art_s2o")).expanduser()
 
@@ -135,14 +140,20 @@ def open_extra(source: str, shape: Sequence[int], classes: Sequence[str] | None)
     return read_folder(path, list(classes or class_folders(path)), shape)
 
 
-def open_test(source: str, shape: Sequence[int] | None, classes: Sequence[str] | None) -> tuple[Samples, list[str] | None]:
+def open_test(
+    source: str, shape: Sequence[int] | None, classes: Sequence[str] | None
+) -> tuple[Samples, list[str] | None]:
     """Data given only to evaluate on: the test split of a source that has splits, else all of it."""
     path = Path(source).expanduser()
     if not dataset_name(source):
         if path.is_file():
             return read_npz(path, "test"), None
         folders = class_folders(path) if path.is_dir() else {}
-        if folders and not (path / "test.npz").exists() and not {"train", *_TEST_FOLDERS} & set(map(str.lower, folders)):
+        if (
+            folders
+            and not (path / "test.npz").exists()
+            and not {"train", *_TEST_FOLDERS} & set(map(str.lower, folders))
+        ):
             names = list(classes or folders)
             return read_folder(path, names, shape), names
     return open_split(source, "test", shape, classes)

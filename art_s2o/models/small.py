@@ -22,7 +22,11 @@ class SmallCNN(nn.Module):
         for out_chans, halves in ((width, True), (2 * width, True), (2 * width, False), (4 * width, True)):
             stride = 2 if halves and img_size > 4 else 1
             img_size = -(-img_size // stride)
-            layers += [nn.Conv2d(in_chans, out_chans, 3, stride, 1, bias=False), nn.BatchNorm2d(out_chans), nn.ReLU(True)]
+            layers += [
+                nn.Conv2d(in_chans, out_chans, 3, stride, 1, bias=False),
+                nn.BatchNorm2d(out_chans),
+                nn.ReLU(True),
+            ]
             in_chans = out_chans
         self.convolutions = nn.Sequential(*layers)
         self.pool = nn.AdaptiveAvgPool2d(4)

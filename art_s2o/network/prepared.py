@@ -45,7 +45,9 @@ class _PoolIfNeeded(nn.AdaptiveAvgPool2d):
     """Pooling to the size that the input has already is a slow copy, forward and backward."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return x if self.output_size in (x.shape[-2:], x.shape[-1]) and x.shape[-2] == x.shape[-1] else super().forward(x)
+        return (
+            x if self.output_size in (x.shape[-2:], x.shape[-1]) and x.shape[-2] == x.shape[-1] else super().forward(x)
+        )
 
 
 def _fold(model: nn.Module, channels_last: bool) -> tuple[nn.Module, list[_Folded]]:

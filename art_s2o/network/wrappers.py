@@ -70,7 +70,7 @@ def as_logits(output: Any) -> Tensor:
 
 
 @torch.no_grad()
-def count_classes(model: nn.Module, x: Tensor) -> int:
+def count_classes(model: Forward, x: Tensor) -> int:
     """Run the model, which must be in eval mode, on a few samples and check that it gives one row of logits each."""
     x = x[:3]
     try:

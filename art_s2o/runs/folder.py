@@ -3,13 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from art_s2o import __version__, store
+from art_s2o import store
+from art_s2o.data.sources import dataset_name
 from art_s2o.models import create_model
 from art_s2o.network import load_weights
 from art_s2o.randomness import seeded
@@ -19,10 +19,6 @@ from art_s2o.threat import ThreatModel
 FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.pt"
 _KIND = "art_s2o run"
-
-
-def package_versions() -> dict[str, str]:
-    return {"art_s2o": __version__} | {name: metadata.version(name) for name in ("torch", "torchvision", "timm", "numpy")}
 
 
 @dataclass
@@ -44,13 +40,24 @@ class Run:
         return cls(folder, Recipe.parse(record["recipe"]), record["data"], record["versions"], record["finished"])
 
     def save(self) -> None:
-        record = {"recipe": self.recipe.model_dump(), "data": self.data, "versions": self.versions, "finished": self.finished}
+        record = {
+            "recipe": self.recipe.model_dump(),
+            "data": self.data,
+            "versions": self.versions,
+            "finished": self.finished,
+        }
         store.write_record(self.folder / "run.json", _KIND, FORMAT_VERSION, record)
 
     @property
     def threat(self) -> ThreatModel:
         assert self.recipe.eps is not None
         return ThreatModel(self.recipe.eps, self.recipe.norm, self.recipe.bounds)
+
+    @property
+    def dataset(self) -> str | None:
+        """The data set's name, also when the data came from a folder that is called so."""
+        name = Path(str(self.recipe.data)).name
+        return "imagenet" if name.lower() == "imagenet" else dataset_name(name)
 
     @property
     def checkpoint(self) -> Path:

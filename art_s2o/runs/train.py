@@ -13,16 +13,17 @@ from typing import Any
 import torch
 
 from art_s2o import distributed, store
-from art_s2o.data.arrays import as_inputs, hard
+from art_s2o.data.arrays import as_inputs
 from art_s2o.data.batches import ShuffledBatches
 from art_s2o.data.samples import Samples
-from art_s2o.data.sources import dataset_name, open_extra, open_split
+from art_s2o.data.sources import absolute, open_extra, open_split
 from art_s2o.network import Normalized, load_weights, split_normalization, training
 from art_s2o.randomness import seeded
-from art_s2o.runs.folder import CHECKPOINT, Run, is_run, package_versions
+from art_s2o.runs.folder import CHECKPOINT, Run, is_run
 from art_s2o.runs.optimization import create_optimizer, create_scheduler
 from art_s2o.settings import Recipe
 from art_s2o.training import Callback, Loop, monitor
+from art_s2o.versions import package_versions
 
 CHECKPOINT_SECONDS = 300
 _PATHS = ("data", "extra_data", "init_weights")
@@ -41,10 +42,12 @@ class _Job:
 def _resolve(recipe: Recipe, device: torch.device) -> Recipe:
     if recipe.eps is None or recipe.data is None:
         raise ValueError(f"{'eps' if recipe.eps is None else 'data'} is not set; give it in the recipe or as a flag")
-    changes: dict[str, Any] = {name: device.type == "cuda" for name in ("amp", "compile") if getattr(recipe, name) is None}
+    changes: dict[str, Any] = {
+        name: device.type == "cuda" for name in ("amp", "compile") if getattr(recipe, name) is None
+    }
     for name in _PATHS:
         if (path := getattr(recipe, name)) is not None:
-            changes[name] = dataset_name(path) or str(Path(path).expanduser().resolve())
+            changes[name] = absolute(path)
     return recipe.model_copy(update=changes)
 
 
@@ -64,11 +67,11 @@ def _set_up(recipe: Recipe, folder: Path, device: torch.device, resuming: bool =
     if shape is not None and samples.shape[1:] != shape[1:]:
         raise ValueError(f"image_size applies to folders of images, and these data are arrays of shape {samples.shape}")
     extra = None if recipe.extra_data is None else open_extra(recipe.extra_data, samples.shape, classes)
-    num_classes = len(classes) if classes else samples.y.shape[1] if samples.y.ndim == 2 else int(samples.y.max()) + 1
+    num_classes = len(classes) if classes else samples.num_classes
     if num_classes < 2:
         raise ValueError(f"{recipe.data} has only one class")
-    if extra is not None and int(hard(extra.y).max()) >= num_classes:
-        raise ValueError(f"the extra data have labels up to {int(hard(extra.y).max())}, but there are {num_classes} classes")
+    if extra is not None and extra.num_classes > num_classes:
+        raise ValueError(f"the extra data have {extra.num_classes} classes, and the training data {num_classes}")
     data = {
         "shape": list(samples.shape),
         "num_classes": num_classes,
@@ -112,7 +115,9 @@ def _claim(run: Run) -> None:
     stored = Run.open(run.folder)
     for name, value in run.recipe.model_dump(exclude={"data", "extra_data"}).items():
         if (old := getattr(stored.recipe, name)) != value:
-            raise ValueError(f"{run.folder} holds a different run, with {name}={old!r} and not {value!r}; use another --out")
+            raise ValueError(
+                f"{run.folder} holds a different run, with {name}={old!r} and not {value!r}; use another --out"
+            )
     if stored.data != run.data:
         raise ValueError(f"{run.folder} holds a run on different data; use another --out")
     run.finished, run.versions = stored.finished, stored.versions

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from art_s2o.errors import InertRegularizer
 from art_s2o.network import as_logits, split_normalization
 from art_s2o.s2o import laplace, soft_label
 from art_s2o.s2o.layers import Calls, Tap, declared_heads, listening, named_layers, weight_layers
@@ -103,14 +104,14 @@ class S2ORegularizer:
         for name, passes in recorded.items():
             where = f"layer {name!r}" if name else "the model"
             if not passes:
-                raise RuntimeError(f"S²O recorded nothing from {where}: call the model inside `with s2o.record():`")
+                raise InertRegularizer(f"S²O recorded nothing from {where}: call the model inside `with s2o.record():`")
             if len(passes) > 2:
-                raise RuntimeError(
+                raise InertRegularizer(
                     f"S²O recorded {len(passes)} forward passes of {where}, and takes one or two: "
                     "run the attack before `with s2o.record():`"
                 )
             if not all(value.requires_grad for value in passes):
-                raise RuntimeError(
+                raise InertRegularizer(
                     f"the features that S²O recorded at {where} carry no gradient, so it would do nothing: leave "
                     "torch.no_grad(), unfreeze the layers before it, or use form='soft-label' or alpha=0"
                 )

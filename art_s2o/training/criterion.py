@@ -25,7 +25,9 @@ class Criterion:
         target = (1 - self.smoothing) * soft(target, logits.shape[1]) + self.smoothing / logits.shape[1]
         if self._likelihood:
             own_smoothing = getattr(self.loss, "label_smoothing", 0.0)
-            total = functional.cross_entropy(logits, target, self._weight, reduction="sum", label_smoothing=own_smoothing)
+            total = functional.cross_entropy(
+                logits, target, self._weight, reduction="sum", label_smoothing=own_smoothing
+            )
             if self._sums:
                 return total
             return total / (len(target) if self._weight is None else (target * self._weight).sum())

@@ -18,6 +18,7 @@ from art_s2o.attacks import Attack
 from art_s2o.data.arrays import hard
 from art_s2o.data.batches import Batches, Shard
 from art_s2o.data.samples import Samples
+from art_s2o.errors import NonFiniteLoss
 from art_s2o.network import training
 from art_s2o.randomness import derive, reseed, resolve_seed, seeded
 from art_s2o.settings import Training
@@ -33,10 +34,6 @@ Weights = dict[str, Tensor]
 
 _READ_EVERY = 20
 _PROBE_SIZE = 256
-
-
-class NonFiniteLoss(RuntimeError, FloatingPointError):
-    """Training diverged. The model is left with the weights from the start of that epoch."""
 
 
 @dataclass
@@ -90,6 +87,13 @@ class Loop:
         """The model that is validated and kept: the weight average if there is one."""
         return self.model if self.update.average is None else self.update.average.module
 
+    def restart(self, optimizer: torch.optim.Optimizer) -> None:
+        """Get ready for another fit from the model's present weights. The history and the random stream go on."""
+        self.progress = Progress(history=self.progress.history)
+        self.update.optimizer = optimizer
+        if self.update.average is not None:
+            self.update.average.set(self.model)
+
     def fit(
         self,
         batches: Batches,
@@ -111,7 +115,9 @@ class Loop:
         epochs = last_epoch - len(progress.history)
         schedule = Schedule(scheduler, length and epochs * math.ceil(length / self.settings.accumulate))
         if validation is not None:
-            validation = validation.spaced(self.settings.validation_size) if self.settings.validation_size != 0 else None
+            validation = (
+                validation.spaced(self.settings.validation_size) if self.settings.validation_size != 0 else None
+            )
         if validation is not None:
             validation = validation.resident(self.update.device)
             validation.check(self.threat)
@@ -140,7 +146,9 @@ class Loop:
                     raise
                 record = self._conclude(validation, len(progress.history) + 1 == last_epoch)
                 schedule.after_epoch(record)
-                bar.set_postfix({k.removesuffix("_accuracy"): v for k, v in record.items() if k == "loss" or "valid" in k})
+                bar.set_postfix(
+                    {k.removesuffix("_accuracy"): v for k, v in record.items() if k == "loss" or "valid" in k}
+                )
                 if any(distributed.gather(True in [callback(record) is True for callback in callbacks])):
                     progress.stopped = progress.stopped or "a callback asked to stop"
         self.update.optimizer.zero_grad()
@@ -163,7 +171,7 @@ class Loop:
             if index == 0:
                 with seeded(self.seed):
                     self.update.prepare(first.x, first.target)
-            if not progress.history and sum(len(y) for _, y in progress.probe) < _PROBE_SIZE:
+            if sum(len(y) for _, y in progress.probe) < _PROBE_SIZE:
                 progress.probe += distributed.gather((first.x.cpu().contiguous(), hard(first.target).cpu()))
             done = progress.batches_done + len(group)
             metrics = self.update(group, len(progress.history) + (done / batches.length if batches.length else 1))
@@ -198,12 +206,20 @@ class Loop:
         batch_size = max(len(progress.probe[0][1]), 64)
         self._watch(record, last, batch_size)
         if validation is not None and (last or progress.stopped or record["epoch"] % settings.validation_interval == 0):
-            clean, robust = monitor.accuracies(self.result, validation, self.threat, settings.validation_steps, batch_size)
+            clean, robust = monitor.accuracies(
+                self.result, validation, self.threat, settings.validation_steps, batch_size
+            )
             record |= {"validation_clean_accuracy": clean, "validation_robust_accuracy": robust}
             best = progress.best
-            if best is None or (robust, clean) > (best["validation_robust_accuracy"], best["validation_clean_accuracy"]):
+            if best is None or (robust, clean) > (
+                best["validation_robust_accuracy"],
+                best["validation_clean_accuracy"],
+            ):
                 progress.best, progress.best_weights = record, _snapshot(self.result)
-            elif settings.patience and record["epoch"] - best["epoch"] >= settings.patience * settings.validation_interval:
+            elif (
+                settings.patience
+                and record["epoch"] - best["epoch"] >= settings.patience * settings.validation_interval
+            ):
                 progress.stopped = progress.stopped or f"no better robust accuracy since epoch {best['epoch']}"
         record["seconds"] = progress.seconds + time.perf_counter() - clock
         if progress.stopped:
@@ -230,9 +246,15 @@ class Loop:
             return
         record["probe_robust_accuracy"] = robust
         # A model that gives one answer to everything is "robust" on that class: no peak to fall from.
-        if (progress.peak is None or robust >= progress.peak["probe_robust_accuracy"]) and not monitor.at_chance(clean, probe.y):
+        if (progress.peak is None or robust >= progress.peak["probe_robust_accuracy"]) and not monitor.at_chance(
+            clean, probe.y
+        ):
             progress.peak, progress.peak_weights = record, _snapshot(self.result)
-        elif progress.peak and progress.peak_weights and monitor.has_collapsed(robust, progress.peak["probe_robust_accuracy"]):
+        elif (
+            progress.peak
+            and progress.peak_weights
+            and monitor.has_collapsed(robust, progress.peak["probe_robust_accuracy"])
+        ):
             progress.stopped = (
                 f"catastrophic overfitting in epoch {record['epoch']}: accuracy under PGD fell from "
                 f"{progress.peak['probe_robust_accuracy']:.0%} to {robust:.0%}. The weights of epoch "

@@ -12,7 +12,9 @@ from art_s2o.randomness import seeded
 from art_s2o.threat import ThreatModel
 
 
-def accuracies(model: nn.Module, samples: Samples, threat: ThreatModel, steps: int, batch_size: int) -> tuple[float, float]:
+def accuracies(
+    model: nn.Module, samples: Samples, threat: ThreatModel, steps: int, batch_size: int
+) -> tuple[float, float]:
     """Clean accuracy, and the worst case of PGD on the margin and on cross-entropy (clean again for 0 steps).
 
     The starts are the same at every call, so that epochs differ by their weights alone.

@@ -29,7 +29,9 @@ class Batch:
         criterion: The fit loss, with the user's class weights and label smoothing.
     """
 
-    def __init__(self, model: Forward, criterion: Criterion, x: Tensor, x_adv: Tensor, y: Tensor, target: Tensor) -> None:
+    def __init__(
+        self, model: Forward, criterion: Criterion, x: Tensor, x_adv: Tensor, y: Tensor, target: Tensor
+    ) -> None:
         self.model, self.criterion = model, criterion
         self.x, self.x_adv, self.y, self.target = x, x_adv, y, target
 
@@ -89,7 +91,9 @@ class TRADES(_Consistent):
 
     def __call__(self, batch: Batch) -> Terms:
         fit = batch.criterion(batch.clean_logits, batch.target)
-        return fit, self.beta * batch.criterion.reduce(divergence(batch.adversarial_logits, batch.clean_logits), batch.y)
+        return fit, self.beta * batch.criterion.reduce(
+            divergence(batch.adversarial_logits, batch.clean_logits), batch.y
+        )
 
 
 class MART(_Consistent):

@@ -18,7 +18,8 @@ class Schedule:
             raise ValueError(f"scheduler must be a torch or timm scheduler, not {type(scheduler).__name__}")
         self._scheduler = scheduler
         self._per_update = isinstance(scheduler, lr_scheduler.CyclicLR) or (
-            isinstance(scheduler, lr_scheduler.OneCycleLR) and scheduler.total_steps - scheduler.last_epoch >= (updates or 0)
+            isinstance(scheduler, lr_scheduler.OneCycleLR)
+            and scheduler.total_steps - scheduler.last_epoch >= (updates or 0)
         )
 
     def after_update(self, updates_done: int) -> None:

@@ -60,7 +60,9 @@ class Update:
         self.device = device_of(model)
         self.criterion = Criterion(loss, settings.label_smoothing)
         self.adversary = Adversary(threat, settings, attack, num_classes)
-        alpha = objective.soft_label_alpha if settings.alpha is None and settings.form == "soft-label" else settings.alpha
+        alpha = (
+            objective.soft_label_alpha if settings.alpha is None and settings.form == "soft-label" else settings.alpha
+        )
         self.s2o = S2ORegularizer(model, settings.form, alpha, layers=settings.layers)
         self.average = ModelEmaV3(model) if settings.average else None
         self.count = 0
@@ -101,7 +103,9 @@ class Update:
             x_adv, target = self.objective.examples(self.adversary, x, label)
             return _Examples(x, x_adv, label, target, share)
         chosen = torch.randperm(len(x), device=x.device)[:attacked]
-        part, part_target = self.objective.examples(self.adversary, self.adversary.model.arrange(x[chosen]), label[chosen])
+        part, part_target = self.objective.examples(
+            self.adversary, self.adversary.model.arrange(x[chosen]), label[chosen]
+        )
         target = soft(label, self.adversary.num_classes) if part_target.ndim == 2 else label
         return _Examples(x, x.index_put((chosen,), part), label, target.index_put((chosen,), part_target), share)
 
@@ -170,7 +174,9 @@ class Update:
         """The update's one message between ranks: gradients, BatchNorm's statistics and the metrics."""
         if (ranks := distributed.world_size()) > 1:
             gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-            statistics = [buffer for name, buffer in self.model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+            statistics = [
+                buffer for name, buffer in self.model.named_buffers() if name.endswith(("running_mean", "running_var"))
+            ]
             distributed.add_up([*gradients, *statistics, metrics])
             if statistics:
                 torch._foreach_div_(statistics, ranks)

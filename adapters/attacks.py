@@ -1,0 +1,173 @@
+"""Attacks of torchattacks and ART as ours: callables from (model, x, y) to adversarial x.
+
+Each runs on the model that it is called with, preprocessing included, whatever model it was built on.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from art_s2o.adapters.classifier import is_a
+from art_s2o.adapters.guard import Proxy, UnitBox, guarded, rebound
+from art_s2o.attacks import PGD, Attack
+from art_s2o.data.arrays import as_tensor
+from art_s2o.imports import import_extra
+from art_s2o.network import count_classes
+from art_s2o.threat import ThreatModel
+from art_s2o.units import parse_radius
+
+_L2_TORCHATTACKS = {"PGDL2", "PGDRSL2", "CW", "DeepFool"}
+_PLAIN_PGD = {"PGD", "PGDL2", "TPGD", "ProjectedGradientDescent", "ProjectedGradientDescentPyTorch"}
+
+
+def _is_torchattack(value: Any) -> bool:
+    return is_a(value, "torchattacks", "Attack")
+
+
+def _is_art_attack(value: Any) -> bool:
+    return is_a(value, "art", "EvasionAttack")
+
+
+class Declared(NamedTuple):
+    """What an attack object says of itself, in the units of the bounds. ``steps`` is set for plain PGD alone."""
+
+    eps: float | None = None
+    norm: Any = None
+    steps: int | None = None
+    step_size: float | None = None
+
+
+def declared(attack: Any, bounds: Any) -> Declared:
+    name = type(attack).__name__
+    if isinstance(attack, PGD):
+        return Declared(attack.threat.eps, attack.threat.norm)
+    if _is_torchattack(attack):
+        low, high = ThreatModel(0, "Linf", bounds).extent
+        unit = 1.0 if low >= 0 and high <= 1 else high - low
+        if math.isinf(unit):
+            raise ValueError("torchattacks works on input in a finite range; give finite bounds or use an ART attack")
+        norm = getattr(attack, "norm", "L2" if name in _L2_TORCHATTACKS else "Linf")
+        steps, step_size = "steps", "alpha"
+    elif _is_art_attack(attack):
+        unit, norm, steps, step_size = 1.0, getattr(attack, "norm", None), "max_iter", "eps_step"
+    else:
+        return Declared()
+    eps = None if getattr(attack, "eps", None) is None else unit * parse_radius(attack.eps, f"the eps of {name}")
+    if name in _PLAIN_PGD:
+        return Declared(eps, norm, getattr(attack, steps), unit * parse_radius(getattr(attack, step_size), step_size))
+    return Declared(eps, norm)
+
+
+def _refuse_targeted(attack: Any) -> None:
+    picks_its_own = _is_torchattack(attack) and callable(attack._target_map_function)
+    if getattr(attack, "targeted", False) and not picks_its_own:
+        raise ValueError(
+            f"{type(attack).__name__} is targeted, and would take the true labels for its targets; make it untargeted"
+        )
+
+
+def _run_torchattack(build: Callable[[Proxy, UnitBox, int], Any], threat: ThreatModel) -> Attack:
+    def run(model: Any, x: Tensor, y: Tensor) -> Tensor:
+        with guarded(model, x.device):
+            box = UnitBox(threat, x)
+            proxy = Proxy(model, x.device, box.decode)
+            attack = build(proxy, box, count_classes(proxy, box.encode(x)))
+            with rebound(
+                attack, _is_torchattack, lambda name, old: {"model": proxy, "device": x.device}.get(name, old)
+            ):
+                return box.decode(attack(box.encode(x).clone(), y.long()).detach())
+
+    return run
+
+
+def _run_art_attack(build: Callable[[Any, int], Any], threat: ThreatModel) -> Attack:
+    from art.estimators.classification import PyTorchClassifier
+
+    def run(model: Any, x: Tensor, y: Tensor) -> Tensor:
+        with guarded(model, x.device):
+            proxy = Proxy(model, x.device)
+            classes = count_classes(proxy, x)
+
+            def classifier(loss: Any) -> Any:
+                return PyTorchClassifier(
+                    proxy,
+                    nn.CrossEntropyLoss() if loss is None else loss,
+                    tuple(x.shape[1:]),
+                    classes,
+                    clip_values=threat.bounds
+                    if math.isfinite(sum(threat.extent)) and (threat.low < threat.high).all()
+                    else None,
+                    device_type="gpu" if x.is_cuda else "cpu",
+                )
+
+            def replace(_: str, old: Any) -> Any:  # some attacks keep a classifier with a loss of their own
+                return classifier(getattr(old, "_loss", None)) if is_a(old, "art", "BaseEstimator") else old
+
+            attack = build(classifier(None), len(x))
+            with rebound(attack, _is_art_attack, replace):
+                labels = np.eye(classes, dtype=np.float32)[y.cpu().numpy()]
+                return as_tensor(attack.generate(x.detach().contiguous().cpu().numpy().copy(), labels)).to(x)
+
+    return run
+
+
+def adapt(attack: Any, threat: ThreatModel) -> Attack:
+    """Guard an attack object of torchattacks or ART. A callable of (model, x, y) is one of ours already."""
+    _refuse_targeted(attack)
+    if _is_torchattack(attack):
+        if attack.normalization_used is not None:
+            raise ValueError(
+                "set_normalization_used was called on this attack, so it expects normalised input. "
+                "Put the normalisation in the model and leave that call out"
+            )
+        return _run_torchattack(lambda *_: attack, threat)
+    if _is_art_attack(attack):
+        return _run_art_attack(lambda *_: attack, threat)
+    if not callable(attack) or isinstance(attack, type):
+        raise ValueError(f"{attack!r} is no attack: pass one of ART or torchattacks, or a callable of (model, x, y)")
+    return attack
+
+
+def _arguments(cls: type, offered: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
+    if unknown := set(options) - set(parameters):
+        raise ValueError(f"{cls.__name__} has no option {min(unknown)!r}; it has {', '.join(list(parameters)[2:])}")
+    return {name: value for name, value in offered.items() if name in parameters} | dict(options)
+
+
+def _find(module: Any, name: str) -> type:
+    found = {key.lower(): value for key, value in vars(module).items() if isinstance(value, type)}
+    if name.lower() not in found:
+        raise ValueError(f"{module.__name__} has no attack {name!r}")
+    return found[name.lower()]
+
+
+def from_torchattacks(name: str, threat: ThreatModel, options: Mapping[str, Any]) -> Attack:
+    """By class name. eps, the norm and the class count are filled in, and a step size that follows from eps."""
+    cls = _find(import_extra("torchattacks", "torchattacks"), name)
+    _arguments(cls, {}, options)
+
+    def build(proxy: Proxy, box: UnitBox, classes: int) -> Any:
+        offered = {"eps": box.eps, "alpha": box.eps / 4, "norm": threat.norm, "n_classes": min(classes, 10)}
+        return cls(proxy, **_arguments(cls, offered, options))
+
+    return _run_torchattack(build, threat)
+
+
+def from_art(name: str, threat: ThreatModel, options: Mapping[str, Any]) -> Attack:
+    """By class name, with the same settings filled in and the progress bar off."""
+    from art.attacks import evasion
+
+    cls = _find(evasion, name)
+    norm = np.inf if threat.norm == "Linf" else 2
+    offered = {"eps": threat.eps, "eps_step": threat.eps / 4, "norm": norm, "targeted": False, "verbose": False}
+    _arguments(cls, {}, options)
+    if options.get("targeted"):
+        raise ValueError(f"a targeted {name} would take the true labels for its targets")
+    return _run_art_attack(
+        lambda classifier, count: cls(classifier, **_arguments(cls, offered | {"batch_size": count}, options)), threat
+    )

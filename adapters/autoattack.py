@@ -1,0 +1,75 @@
+"""The official AutoAttack, from pyautoattack, one of its attacks at a time."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from art_s2o.adapters.guard import Proxy, UnitBox, guarded
+from art_s2o.threat import ThreatModel
+
+STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
+PARTS = (*STANDARD, "apgd-dlr", "fab")
+_FEWEST_CLASSES = {"apgd-t": 4, "apgd-dlr": 3}
+_SMALLEST_SIDE = 6
+
+
+def obstacle(name: str, num_classes: int, shape: tuple[int, ...]) -> str | None:
+    """Why this attack cannot run on such a problem, if it cannot."""
+    if num_classes < _FEWEST_CLASSES.get(name, 2):
+        return f"{name} needs at least {_FEWEST_CLASSES[name]} classes"
+    if name == "square" and (len(shape) != 3 or min(shape[1:]) < _SMALLEST_SIDE):
+        return f"square needs CHW images of at least {_SMALLEST_SIDE} pixels a side"
+    return None
+
+
+def departures(num_classes: int, shape: tuple[int, ...], threat: ThreatModel) -> list[str]:
+    """Each way in which the suite has to differ from the standard one on such a problem."""
+    reasons = [reason for name in STANDARD if (reason := obstacle(name, num_classes, shape))]
+    if num_classes < 10:
+        reasons.append(f"there are {num_classes - 1} target classes and not 9")
+    if (
+        threat.low.unique().numel() > 1
+        or threat.high.unique().numel() > 1
+        or not (threat.high - threat.low).isfinite().all()
+    ):
+        reasons.append("the bounds are not one finite range")
+    return reasons
+
+
+@contextmanager
+def _collecting(messages: list[str]) -> Iterator[None]:
+    def collect(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            messages.append("pyautoattack: " + record.getMessage().partition(" See flags_doc")[0])
+        return record.levelno < logging.WARNING
+
+    logger = logging.getLogger("auto-attack")
+    logger.addFilter(collect)
+    try:
+        yield
+    finally:
+        logger.removeFilter(collect)
+
+
+class Part:
+    """One attack with the standard suite's settings. The suite's own checks add to ``warnings``."""
+
+    def __init__(self, name: str, threat: ThreatModel, num_classes: int, seed: int) -> None:
+        self.name, self.threat, self.num_classes, self.seed = name, threat, num_classes, seed
+        self.warnings: list[str] = []
+
+    def __call__(self, model: Any, x: Tensor, y: Tensor) -> Tensor:
+        from pyautoattack import AutoAttack
+
+        box = UnitBox(self.threat, x)
+        proxy = Proxy(model, x.device, box.decode)
+        suite = AutoAttack(
+            proxy, norm=self.threat.norm, eps=box.eps, version="standard", seed=self.seed, device=x.device
+        )
+        suite.attacks_to_run = [self.name]
+        suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = min(9, self.num_classes - 1)
+        with guarded(model, x.device), _collecting(self.warnings):
+            return box.decode(suite.run_standard_evaluation(box.encode(x), y, batch_size=len(x))[0])

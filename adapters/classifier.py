@@ -1,0 +1,105 @@
+"""An ART ``PyTorchClassifier`` as a module that takes raw input, and its data generators as loaders."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from art_s2o.network import Normalized, unwrap
+
+
+def is_a(value: Any, package: str, name: str) -> bool:
+    """``isinstance`` for a peer's class, without importing the peer."""
+    return any(cls.__name__ == name and cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)
+
+
+class Defended(nn.Module):
+    """One of ART's PyTorch preprocessing defences before ``net``. ``apply_fit`` holds in train mode."""
+
+    def __init__(self, net: nn.Module, defence: Any) -> None:
+        super().__init__()
+        self.net, self.defence = net, defence
+
+    def extra_repr(self) -> str:
+        return f"{type(self.defence).__name__}({ {name: getattr(self.defence, name, None) for name in self.defence.params} })"
+
+    def forward(self, x: Tensor) -> Any:
+        if self.defence.apply_fit if self.training else self.defence.apply_predict:
+            x = self.defence.forward(x.contiguous(), None)[0]
+        return self.net(x)
+
+
+def _normalized(net: nn.Module, operation: Any, shape: tuple[int, ...]) -> nn.Module:
+    mean, std = np.broadcast_arrays(operation.mean, operation.std)
+    if (mean == 0).all() and (std == 1).all():
+        return net
+    if mean.ndim == 1 and len(mean) not in (1, shape[-1]):  # ART's rule: the last axis if it fits, else the channels
+        mean, std = (vector.reshape(-1, *[1] * (len(shape) - 1)) for vector in (mean, std))
+    return Normalized(net, mean, std, per_channel=False)
+
+
+def classifier_module(classifier: Any) -> nn.Module:
+    """The classifier's own module, behind its preprocessing."""
+    if classifier.postprocessing_defences:
+        name = type(classifier.postprocessing_defences[0]).__name__
+        raise ValueError(f"the postprocessing defence {name} cannot be differentiated through; remove it")
+    model = unwrap(classifier.model)
+    for operation in reversed(classifier.preprocessing_operations):
+        scales = is_a(operation, "art", "StandardisationMeanStd") or is_a(
+            operation, "art", "StandardisationMeanStdPyTorch"
+        )
+        if scales and operation.apply_fit and operation.apply_predict:
+            wrapper = _normalized(model, operation, tuple(classifier.input_shape))
+        elif is_a(operation, "art", "PreprocessorPyTorch"):
+            wrapper = Defended(model, operation)
+        else:
+            raise ValueError(
+                f"the defence {type(operation).__name__} works on NumPy arrays and cannot be differentiated through. "
+                "Use its PyTorch version, move it into the model's forward, or remove it"
+            )
+        if wrapper is not model:
+            wrapper.training = model.training
+            model = wrapper.to(classifier.device)
+    return model
+
+
+def as_module(model: Any) -> nn.Module:
+    return classifier_module(model) if is_a(model, "art", "PyTorchClassifier") else unwrap(model)
+
+
+def bounds_of(model: Any, bounds: Any) -> Any:
+    """A classifier's ``clip_values``; else ``bounds``, which for a plain module default to [0, 1]."""
+    if not is_a(model, "art", "PyTorchClassifier"):
+        return (0, 1) if bounds is None else bounds
+    if model.clip_values is None:
+        if bounds is None:
+            raise ValueError(
+                "the classifier has no clip_values, so the valid input range is unknown. "
+                "Set them, or pass bounds, such as (0, 1) or (-np.inf, np.inf)"
+            )
+        return bounds
+    if bounds is not None and not all(map(np.allclose, bounds, model.clip_values)):
+        raise ValueError(f"bounds={bounds} contradict the classifier's clip_values {model.clip_values}; leave them out")
+    return model.clip_values
+
+
+def as_loader(generator: Any) -> tuple[Callable[[], Iterable[Any]], int | None, Any]:
+    """How to open one epoch of an ART generator or any loader, how many batches it has, and its sampler."""
+    if is_a(generator, "art", "DataGenerator"):
+        if not isinstance(generator.iterator, DataLoader):
+            if generator.size is None:
+                raise ValueError("the generator has no size, so the length of an epoch is unknown; give it one")
+            batches = generator.size / generator.batch_size
+            count = max(1, math.floor(batches)) if getattr(generator, "drop_remainder", False) else math.ceil(batches)
+            return lambda: (generator.get_batch() for _ in range(count)), count, None
+        generator = generator.iterator
+    if not isinstance(generator, Iterable):
+        raise ValueError(f"expected an ART DataGenerator or a DataLoader, not {type(generator).__name__}")
+    try:
+        length = len(generator)  # type: ignore[arg-type]
+    except TypeError:
+        length = None
+    return lambda: generator, length, getattr(generator, "sampler", None)

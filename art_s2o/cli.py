@@ -1,0 +1,265 @@
+"""The ``art-s2o`` command. It parses and prints; torch is loaded only once there is work to do."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from cyclopts import App, CycloptsError, Parameter
+
+from art_s2o import __version__, recipes
+from art_s2o.errors import NonFiniteLoss
+from art_s2o.settings import Recipe
+
+app = App(
+    name="art-s2o",
+    help="Train adversarially robust classifiers, measure their robustness and export them to RobustBench.",
+    version=__version__,
+    default_parameter=Parameter(consume_multiple=True, negative_iterable=(), negative_none=(), show_default=False),
+    result_action="return_value",
+)
+
+
+def _say(text: object) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text)
+
+
+def _duration(seconds: float) -> str:
+    unit, size = next(
+        (u, s) for u, s in (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 0)) if seconds >= 2 * s
+    )
+    return f"{seconds / (size or 1):.0f} {unit}"
+
+
+@app.command(help_epilogue=f"Recipes: {', '.join(recipes.names())}.")
+def train(
+    recipe: str,
+    /,
+    *,
+    out: Path | None = None,
+    device: str | None = None,
+    dry_run: bool = False,
+    tensorboard: bool = False,
+    progress: bool = True,
+    changes: Annotated[Recipe | None, Parameter(name="*")] = None,
+) -> None:
+    """Train a recipe into a run folder. The same command resumes it.
+
+    Args:
+        recipe: A recipe's name or a YAML file. Every flag below replaces one of its fields.
+        out: The run folder.
+        device: cpu, cuda or cuda:N; the GPU if there is one.
+        dry_run: Print the settings and a measured time estimate, and write nothing.
+        tensorboard: Also log to the folder tensorboard in the run.
+        progress: Show a progress bar.
+    """
+    fields = {} if changes is None else changes.model_dump(exclude_unset=True)
+    if "model_args" in fields:
+        fields["model_args"] = {key: yaml.safe_load(str(value)) for key, value in fields["model_args"].items()}
+    settings = recipes.load_recipe(recipe, **fields)
+    if out is None and not dry_run:
+        raise ValueError("give the run folder with --out")
+    from art_s2o.runs import train as job
+    from art_s2o.training.callbacks import TensorBoard
+
+    if dry_run or out is None:
+        resolved, seconds = job.estimate(settings, device)
+        _say(
+            f"{yaml.safe_dump(resolved.model_dump(mode='json'), sort_keys=False)}# estimated time: {_duration(seconds)}"
+        )
+        return
+    callbacks = [TensorBoard(out / "tensorboard")] if tensorboard else []
+    history = job.train(settings, out, device=device, callbacks=callbacks, progress=progress).history()
+    _say(
+        f"{len(history)} epochs in {_duration(sum(record['seconds'] for record in history))}. {history[-1].get('stopped', '')}".strip()
+    )
+    if validated := [record for record in history if "validation_robust_accuracy" in record]:
+        best = max(
+            validated, key=lambda record: (record["validation_robust_accuracy"], record["validation_clean_accuracy"])
+        )
+        _say(
+            f"Best on held-out training data: epoch {best['epoch']}, {best['validation_clean_accuracy']:.1%} clean, "
+            f"{best['validation_robust_accuracy']:.1%} under PGD-{settings.validation_steps}."
+        )
+    _say(f"Next: art-s2o evaluate {out}")
+
+
+@app.command
+def evaluate(
+    model: str,
+    /,
+    *,
+    attacks: list[str] | None = None,
+    data: str | None = None,
+    eps: str | None = None,
+    norm: str | None = None,
+    samples: int | None = None,
+    weights: str | None = None,
+    out: Path | None = None,
+    curve: bool = True,
+    examples: Path | None = None,
+    transfer: list[Path] | None = None,
+    batch_size: int = 256,
+    device: str | None = None,
+    seed: int = 0,
+    bounds: tuple[float, float] | None = None,
+    num_classes: int | None = None,
+    image_size: int | None = None,
+    mean: list[float] | None = None,
+    std: list[float] | None = None,
+) -> None:
+    """Measure clean and robust accuracy, and write a report as JSON and HTML. The same command resumes it.
+
+    Args:
+        model: A run folder, a timm name or module:factory.
+        attacks: fast (the default), standard, paper, pgd, or attacks by name, such as pgd-100 or torchattacks.PGD.
+        data: The test data; a run's own if not given.
+        eps: The radius, such as 8/255; a run's own if not given.
+        norm: Linf or L2.
+        samples: Use only the first so many test samples.
+        weights: best or last for a run; else a weights file.
+        out: The report's path; in the run's reports folder, else here, if not given.
+        curve: Also measure accuracy against eps.
+        examples: Save the adversarial examples to this .npz file.
+        transfer: Other runs. Print the black-box transfer table between all, in place of a report.
+        batch_size: Samples per pass.
+        device: cpu, cuda or cuda:N; the GPU if there is one.
+        seed: Seed of the attacks.
+        bounds: Lowest and highest valid input, for a model that is no run.
+        num_classes: Its number of outputs, if the data do not show it.
+        image_size: The side that image files are brought to for it.
+        mean: Its per-channel input mean.
+        std: Its per-channel input standard deviation.
+    """
+    from art_s2o.runs import evaluate as job
+
+    described = {"bounds": bounds, "num_classes": num_classes, "image_size": image_size, "mean": mean, "std": std}
+    target = job.open_target(
+        model, weights=weights, model_options=described, data=data, eps=eps, norm=norm, samples=samples
+    )
+    if transfer:
+        for attack in attacks or ["pgd-20"]:
+            _say(job.transfer_between(target, transfer, attack, device, batch_size=batch_size, seed=seed))
+        return
+    options: dict[str, Any] = {"device": device, "batch_size": batch_size, "seed": seed, "curve": curve}
+    report, path = job.evaluate_target(target, attacks or ["fast"], out=out, examples=examples, **options)
+    _say(f"{report}\n\nReport: {path}\nPage:   {path.with_suffix('.html')}")
+
+
+@app.command
+def export(
+    run: Path,
+    /,
+    *,
+    name: str,
+    out: Path | None = None,
+    format: Literal["robustbench", "timm"] = "robustbench",
+    weights: Literal["best", "last"] = "best",
+    evaluate: bool = False,
+    dataset: str | None = None,
+    eps: str | None = None,
+    title: str = "",
+    link: str = "",
+    authors: str = "",
+    venue: str = "",
+    footnote: str = "",
+    checkpoint_url: str = "",
+    code_url: str = "",
+    additional_data: bool | None = None,
+    imagenet: Path | None = None,
+    batch_size: int = 256,
+    device: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write a run as a RobustBench submission, or as a folder for timm.
+
+    Args:
+        run: The run folder.
+        name: The model's id, such as Doe2027Example.
+        out: Where to write; the folder export in the run if not given.
+        format: robustbench or timm.
+        weights: The run's best or last weights.
+        evaluate: First run AutoAttack on the board's test set, unless the run has that report. It resumes.
+        dataset: The data set's name, if the run's data were a folder.
+        eps: The radius to submit at, if it is not the run's.
+        title: The paper's title.
+        link: The paper's address.
+        authors: The paper's authors.
+        venue: Where it appeared.
+        footnote: Shown on the leaderboard; declare generated data here.
+        checkpoint_url: Where the weights will be.
+        code_url: Where the code is.
+        additional_data: Whether extra real data were used; true for a run with extra data or pretraining if not given.
+        imagenet: For ImageNet, the folder that holds val.
+        batch_size: Samples per pass of the evaluation.
+        device: Where to evaluate.
+        overwrite: Replace a different export of the same name.
+    """
+    from art_s2o.export.source import check_name
+    from art_s2o.runs.export import RunExport
+
+    check_name(name, "the name")
+    job, out = RunExport(run, weights=weights, dataset=dataset, eps=eps, imagenet=imagenet), out or run / "export"
+    if evaluate:
+        job.evaluate(device, batch_size)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if format == "timm":
+        _say(f"Wrote {job.to_timm(name, out, overwrite)}")
+        return
+    details = {"title": title, "link": link, "authors": authors, "venue": venue, "footnote": footnote}
+    submission = job.to_robustbench(
+        name, out, additional_data, checkpoint_url=checkpoint_url, code_url=code_url, overwrite=overwrite, **details
+    )
+    _say(f"Wrote {submission.weights}; loaded back, it gives the model's logits.\nIssue text: {submission.issue}")
+    for item in submission.missing:
+        _say(f"Missing: {item}.")
+    if job.board is not None and not submission.info["autoattack_acc"]:
+        _say(f"AutoAttack would take about {_duration(job.evaluation_seconds(device))} here. Add --evaluate to run it.")
+
+
+@app.command
+def compare(
+    *runs: Path,
+    format: Literal["text", "markdown", "latex", "csv"] = "text",
+    plot: Path | None = None,
+    weights: Literal["best", "last"] = "best",
+    dataset: str | None = None,
+    model_info: Path | None = None,
+    published: bool = True,
+) -> None:
+    """Set evaluated runs beside each other and beside published RobustBench entries.
+
+    Args:
+        runs: Run folders. Those that differ only in their seed are shown as mean and standard deviation.
+        format: The table's format.
+        plot: Also plot clean against robust accuracy to this .png, .svg or .pdf file.
+        weights: The runs' best or last weights.
+        dataset: The data set's name, if the runs' data were a folder.
+        model_info: A folder of RobustBench's JSON records, in place of the entries that ship with art-s2o.
+        published: Show published entries.
+    """
+    from art_s2o.reports.compare import compare as compare_runs
+
+    comparison = compare_runs(runs, weights=weights, dataset=dataset, model_info=model_info, published=published)
+    if plot is not None:
+        comparison.plot(plot)
+    _say(comparison.table(format))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            app(arguments, exit_on_error=False, print_error=False)
+    except (CycloptsError, ValueError, OSError, ImportError, NonFiniteLoss) as error:
+        print(f"art-s2o: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("art-s2o: stopped; the same command goes on from what was saved", file=sys.stderr)
+        return 130
+    return 0

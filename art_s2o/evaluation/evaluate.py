@@ -1,0 +1,256 @@
+"""``evaluate``: stream the data in chunks, run the suite on each, and add up the verdicts."""
+
+import hashlib
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from art_s2o import distributed, store
+from art_s2o.adapters.classifier import bounds_of
+from art_s2o.data.arrays import as_inputs, as_labels
+from art_s2o.data.fingerprint import DataFingerprint
+from art_s2o.data.samples import Stream
+from art_s2o.evaluation.arena import Arena, Tally
+from art_s2o.evaluation.curve import curve_radii, trace_curve
+from art_s2o.evaluation.fast import run_fast
+from art_s2o.evaluation.gallery import GALLERY_SIZE, pick_examples
+from art_s2o.evaluation.report import Report
+from art_s2o.evaluation.subject import Subject, examined
+from art_s2o.evaluation.suites import Suite, create_suite
+from art_s2o.network import fingerprint
+from art_s2o.randomness import seeded
+from art_s2o.threat import ThreatModel
+from art_s2o.versions import package_versions
+
+_CHUNK_SAMPLES = 1000
+_CHUNK_VALUES = 2**24
+
+Outcome = dict[str, Any]
+
+
+@dataclass
+class _Plan:
+    subject: Subject
+    threat: ThreatModel
+    suite: Suite
+    radii: list[float]
+    batch_size: int
+    seed: int
+    keep_adversarial: bool
+
+
+def _out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )
+
+
+def _attack_chunk(plan: _Plan, x: Tensor, y: Tensor, offset: int, bar: tqdm) -> Outcome:
+    start = time.perf_counter()
+    arena = Arena(plan.subject, x, y, plan.threat, plan.batch_size, plan.seed)
+    if arena.clean_logits.isnan().any():
+        arena.warnings.append("the model returns NaN for some clean samples, which count as wrong")
+    for number, stage in enumerate(plan.suite.stages if plan.threat.eps else []):
+        with seeded(plan.seed, offset, number):
+            stage(arena)
+        bar.set_postfix(done=next(reversed(arena.tallies), ""), standing=f"{int(arena.robust.sum())}/{len(x)}")
+    with seeded(plan.seed, offset):
+        curve = trace_curve(arena, plan.radii, run_fast in plan.suite.stages) if plan.radii else []
+    return {
+        "offset": offset,
+        "labels": y.cpu(),
+        "correct": arena.correct.cpu(),
+        "robust": arena.robust.cpu(),
+        "true_logits": arena.clean_logits.gather(1, y[:, None]).cpu(),
+        "adversarial": arena.adversarial.cpu() if plan.keep_adversarial else None,
+        "tallies": [asdict(tally) for tally in arena.tallies.values()],
+        "warnings": arena.warnings,
+        "curve": curve,
+        "examples": pick_examples(arena, offset) if offset < 4 * _CHUNK_SAMPLES else [],
+        "seconds": time.perf_counter() - start,
+    }
+
+
+def _attack_within_memory(plan: _Plan, x: Tensor, y: Tensor, offset: int, bar: tqdm) -> Outcome:
+    while True:
+        try:
+            with seeded(plan.seed, offset):
+                return _attack_chunk(plan, x, y, offset, bar)
+        except (RuntimeError, MemoryError) as error:
+            if not _out_of_memory(error) or plan.batch_size == 1:
+                raise
+        plan.batch_size //= 2
+        torch.cuda.empty_cache()
+
+
+def _resume(plan: _Plan, path: Path, x: Tensor, y: Tensor) -> Outcome | None:
+    """A finished chunk, if the model still answers as it did: code can change where weights do not."""
+    if not path.exists():
+        return None
+    outcome, count = store.read_state(path), min(8, plan.batch_size)
+    now = plan.subject.logits(x[:count]).gather(1, y[:count, None]).cpu()
+    return (
+        outcome if torch.allclose(now, outcome["true_logits"][:count], rtol=1e-3, atol=1e-3, equal_nan=True) else None
+    )
+
+
+def checked_chunks(stream: Stream, size: int, threat: ThreatModel, subject: Subject) -> Iterator[tuple[Tensor, Tensor]]:
+    for x, y in stream.chunks(size):
+        x = as_inputs(x, threat, subject.device)
+        threat.check(x)
+        yield x.clone() if x.is_inference() else x, as_labels(y, subject.num_classes, len(x)).to(subject.device)
+
+
+def open_stream(x: Any, y: Any, threat: ThreatModel, subjects: Sequence[Subject]) -> tuple[Stream, tuple[int, ...]]:
+    """The data, checked against the threat model and each model, and the shape of a sample."""
+    stream = Stream(x, y)
+    first = as_inputs(stream.peek(), threat)
+    for subject in subjects:
+        subject.meet(first.to(subject.device))
+        stream.check(threat, subject.num_classes)
+    return stream, tuple(first.shape[1:])
+
+
+def evaluate(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    eps: float | str,
+    norm: Any = "Linf",
+    bounds: Any = None,
+    attacks: Any = "fast",
+    batch_size: int = 256,
+    device: str | torch.device | None = None,
+    seed: int = 0,
+    curve: bool | Sequence[float | str] = False,
+    keep_adversarial: bool = True,
+    class_names: Sequence[str] | None = None,
+    state: store.StrPath | None = None,
+    chunk_size: int | None = None,
+    prepare: bool = True,
+    progress: bool | None = None,
+) -> Report:
+    """Measure clean and robust accuracy. The model and the global random state are left as they were.
+
+    Args:
+        model: A module that takes raw input, or an ART ``PyTorchClassifier``.
+        x: Tensors or arrays with ``y``; or a Dataset or DataLoader alone.
+        eps: The radius, in the units of ``bounds``.
+        bounds: The valid input range: a classifier's ``clip_values``, else [0, 1], if not given.
+        attacks: ``"fast"``, ``"standard"``, ``"paper"``, ``"pgd"``, an attack's name or object, or a list of these.
+        device: Where to run; the model's own device if not given.
+        curve: Also measure accuracy at other radii: True for up to twice eps, or a list.
+        keep_adversarial: Keep every example in ``report.adversarial``. Without them memory stays flat.
+        state: A folder for finished chunks. The same call then resumes after a kill.
+        chunk_size: Samples that are attacked and saved together.
+        prepare: Let attacks use channels-last input and folded BatchNorm, where these prove equal.
+        progress: Show a progress bar; on a terminal and for ``standard`` if not given.
+    """
+    threat = ThreatModel(eps, norm, bounds_of(model, bounds))
+    if batch_size < 1 or seed < 0 or (chunk_size is not None and chunk_size < 1):
+        raise ValueError("batch_size and chunk_size must be 1 or more, and seed 0 or more")
+    specs = list(attacks) if isinstance(attacks, list | tuple) else [attacks]
+    if state is not None and not all(isinstance(spec, str) for spec in specs):
+        raise ValueError("a saved state cannot tell attack objects apart; name the attacks, or leave state out")
+    with seeded(seed), examined(model, device, prepare) as subject:
+        stream, shape = open_stream(x, y, threat, [subject])
+        if class_names is not None and len(class_names) != subject.num_classes:
+            raise ValueError(f"there are {len(class_names)} classes, but the model has {subject.num_classes} outputs")
+        suite = create_suite(specs, threat, subject.num_classes, shape, seed)
+        plan = _Plan(subject, threat, suite, curve_radii(curve, threat), batch_size, seed, keep_adversarial)
+        slow = "standard" in suite.name
+        most = 2 * batch_size if slow else max(batch_size, min(_CHUNK_SAMPLES, _CHUNK_VALUES // math.prod(shape)))
+        setup = {
+            "suite": suite.name,
+            "standard": suite.standard,
+            "eps": threat.eps,
+            "norm": threat.norm,
+            "bounds": [
+                np.array(bound, dtype=str if np.isinf(bound).any() else None).tolist() for bound in threat.bounds
+            ],
+            "sample_shape": list(shape),
+            "seed": seed,
+            "chunk_size": chunk_size or most,
+            "prepare": prepare,
+            "weights_fingerprint": fingerprint(subject.model),
+        }
+        # batch_size is left out so that a run can resume with a smaller one, given the same chunk_size.
+        key = json.dumps([setup, plan.radii, keep_adversarial, package_versions()["art_s2o"]])
+        hidden = True if distributed.rank() else (None if not slow else False) if progress is None else not progress
+        outcomes, data, offset = [], DataFingerprint(), 0
+        with tqdm(total=stream.length, unit="sample", desc=suite.name, disable=hidden) as bar:
+            for number, (inputs, labels) in enumerate(checked_chunks(stream, chunk_size or most, threat, subject)):
+                data.update(inputs, labels)
+                if number % distributed.world_size() == distributed.rank():
+                    name = hashlib.sha256(f"{key}{data}".encode()).hexdigest()[:32]
+                    path = None if state is None else Path(state) / f"{name}.pt"
+                    outcome = path and _resume(plan, path, inputs, labels)
+                    if not outcome:
+                        outcome = _attack_within_memory(plan, inputs, labels, offset, bar)
+                        if path:
+                            store.write_state(path, outcome)
+                    outcomes.append(outcome)
+                offset += len(inputs)
+                bar.update(len(inputs))
+    setup |= {
+        "batch_size": plan.batch_size,
+        "device": torch.cuda.get_device_name(subject.device) if subject.device.type == "cuda" else str(subject.device),
+        "data_fingerprint": str(data),
+        "versions": package_versions(),
+    }
+    outcomes = sorted(chain.from_iterable(distributed.gather(outcomes)), key=lambda outcome: outcome["offset"])
+    names = [str(name) for name in (range(subject.num_classes) if class_names is None else class_names)]
+    report = _add_up(outcomes, plan, setup, names, as_numpy=isinstance(x, np.ndarray))
+    if plan.batch_size < batch_size:
+        report.warnings.append(f"memory ran out, so the batch size was lowered to {plan.batch_size}")
+    return report
+
+
+def _add_up(
+    outcomes: Sequence[Outcome], plan: _Plan, setup: dict[str, Any], names: list[str], as_numpy: bool
+) -> Report:
+    def joined(key: str) -> Any:
+        tensor = torch.cat([outcome[key] for outcome in outcomes])
+        return tensor.numpy() if as_numpy else tensor
+
+    tallies: dict[str, Tally] = {}
+    for record in chain.from_iterable(outcome["tallies"] for outcome in outcomes):
+        tally = tallies.setdefault(record["name"], Tally(record["name"], record["survivors_only"]))
+        for key in record.keys() - {"name", "survivors_only"}:
+            setattr(tally, key, getattr(tally, key) + record[key])
+    count = sum(len(outcome["labels"]) for outcome in outcomes)
+    warnings = [*plan.suite.warnings, *chain.from_iterable(outcome["warnings"] for outcome in outcomes)]
+    warnings += [
+        f"{tally.name} returned {tally.rejected} examples over budget or out of range, which count as failures"
+        for tally in tallies.values()
+        if tally.rejected
+    ]
+    if "square" in tallies and tallies["square"].newly_broken > 0.002 * count and "standard" in plan.suite.name:
+        warnings.append(
+            "Square broke samples that the gradient attacks left, a sign of masked gradients; run the fast suite too"
+        )
+    standing = np.sum([outcome["curve"] for outcome in outcomes], axis=0)
+    return Report(
+        labels=joined("labels"),
+        correct=joined("correct"),
+        robust=joined("robust"),
+        adversarial=joined("adversarial") if plan.keep_adversarial else None,
+        class_names=names,
+        attacks=list(tallies.values()),
+        curve=[(radius, float(total) / count) for radius, total in zip(plan.radii, standing, strict=True)],
+        warnings=list(dict.fromkeys(warnings)),
+        examples=list(chain.from_iterable(outcome["examples"] for outcome in outcomes))[:GALLERY_SIZE],
+        seconds=sum(outcome["seconds"] for outcome in outcomes),
+        setup=setup,
+    )

@@ -1,0 +1,32 @@
+"""A report as one self-contained HTML page."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jinja2
+
+from art_s2o import figures
+from art_s2o.units import format_radius
+
+if TYPE_CHECKING:
+    from art_s2o.evaluation.report import Report
+
+
+def _curve(report: "Report") -> str:
+    """Without a measured curve, the two points that every report has."""
+    points = report.curve or [(0.0, report.clean_accuracy), (report.setup["eps"], report.robust_accuracy)]
+    radii, accuracies = zip(*points, strict=True)
+    axes = figures.new_axes(5.2, 3.4)
+    axes.plot(radii, [100 * a for a in accuracies], "o-" if report.curve else "o", color=figures.BLUE, clip_on=False)
+    axes.axvline(report.setup["eps"], color=figures.GREY, linestyle="--", linewidth=1)
+    axes.set_xticks(radii, [format_radius(radius) for radius in radii])
+    axes.set(xlabel=f"eps ({report.setup['norm']})", ylabel="accuracy (%)", ylim=(0, 100))
+    return figures.as_data_uri(axes.figure)
+
+
+def render_page(report: "Report", title: str) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["percent"] = lambda share: f"{share:.1%}"
+    return environment.get_template("page.html.jinja").render(report=report, title=title, curve=_curve(report))

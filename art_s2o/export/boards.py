@@ -1,0 +1,86 @@
+"""RobustBench's Lp leaderboards, and what a report must be for its figure to stand on one."""
+
+import math
+from dataclasses import dataclass
+
+from art_s2o import store
+from art_s2o.data.arrays import as_inputs
+from art_s2o.data.fingerprint import DataFingerprint
+from art_s2o.data.samples import Samples
+from art_s2o.data.sources import open_split
+from art_s2o.evaluation import Report
+from art_s2o.threat import ThreatModel
+
+
+@dataclass(frozen=True)
+class Board:
+    dataset: str
+    norm: str
+    eps: float
+    samples: int
+    num_classes: int
+    shape: tuple[int, int, int]
+
+    @property
+    def threat(self) -> ThreatModel:
+        return ThreatModel(self.eps, self.norm)
+
+    def test_set(self, imagenet: store.StrPath | None = None, preprocessing: str | None = None) -> Samples:
+        """CIFAR's from torchvision, which verifies the official checksums; ImageNet's by RobustBench's own list."""
+        if self.dataset != "imagenet":
+            return open_split(self.dataset, "test")[0]
+        if imagenet is None:
+            raise ValueError("ImageNet's folder, the one that holds val/, was not given")
+        from art_s2o.adapters.robustbench import imagenet_test_set
+
+        return Samples(*imagenet_test_set(imagenet, preprocessing))
+
+
+BOARDS = (
+    Board("cifar10", "Linf", 8 / 255, 10_000, 10, (3, 32, 32)),
+    Board("cifar10", "L2", 0.5, 10_000, 10, (3, 32, 32)),
+    Board("cifar100", "Linf", 8 / 255, 10_000, 100, (3, 32, 32)),
+    Board("imagenet", "Linf", 4 / 255, 5_000, 1000, (3, 224, 224)),
+)
+
+
+def same_eps(first: float, second: float) -> bool:
+    """Equal up to float32 rounding. 0.031 is not 8/255."""
+    return math.isclose(first, second, rel_tol=1e-6)
+
+
+def find_board(dataset: str, norm: str, eps: float) -> Board | None:
+    return next((b for b in BOARDS if (b.dataset, b.norm) == (dataset, norm) and same_eps(b.eps, eps)), None)
+
+
+def shortfalls(
+    report: Report, board: Board, weights_fingerprint: str, imagenet: store.StrPath | None, preprocessing: str
+) -> list[str]:
+    """Why the report's figure cannot stand on the board; nothing if it can."""
+    setup = report.setup
+    checks = {
+        f"the report's suite is {report.suite}, not standard": report.standard,
+        "the report is on other weights": setup["weights_fingerprint"] == weights_fingerprint,
+        f"the report is for {report.threat}, not {board.threat}": setup["norm"] == board.norm
+        and same_eps(setup["eps"], board.eps),
+        "the report's input range is not [0, 1]": ThreatModel(0, "Linf", setup["bounds"]).extent == (0, 1),
+        f"the report has {report.samples:,} samples, not the board's {board.samples:,}": report.samples
+        == board.samples,
+    }
+    return [reason for reason, passed in checks.items() if not passed] or _other_data(
+        report, board, imagenet, preprocessing
+    )
+
+
+def _other_data(report: Report, board: Board, imagenet: store.StrPath | None, preprocessing: str | None) -> list[str]:
+    """Compare the report's data with the board's test set, which is downloaded if need be."""
+    try:
+        official = board.test_set(imagenet, preprocessing)
+    except (ValueError, ImportError, OSError) as error:
+        return [f"the report's data could not be compared with the board's test set: {error}"]
+    fingerprint = DataFingerprint()
+    for x, y in official.blocks():
+        fingerprint.update(as_inputs(x, board.threat), y)
+    if str(fingerprint) != report.setup["data_fingerprint"]:
+        return [f"the report's data are not the {board.dataset} test set in its official order"]
+    return []

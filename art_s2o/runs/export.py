@@ -1,0 +1,141 @@
+"""Exporting a run, with the best report that it has, and running the board's evaluation on request."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from art_s2o import distributed
+from art_s2o.attacks.descent import input_gradient
+from art_s2o.attacks.losses import margin
+from art_s2o.data.sources import dataset_name
+from art_s2o.evaluation import Report
+from art_s2o.evaluation.subject import examined
+from art_s2o.export import Submission, export_robustbench, export_timm
+from art_s2o.export.boards import Board, find_board, same_eps, shortfalls
+from art_s2o.network import fingerprint
+from art_s2o.runs.evaluate import Target, evaluate_target
+from art_s2o.runs.folder import Run, load_model
+from art_s2o.threat import ThreatModel
+
+# What the standard suite spends on a sample that withstands it.
+_GRADIENTS, _FORWARDS = 1910, 5900
+_PREPROCESSING = "Res256Crop224"
+
+
+def _reports(run: Run, weights_fingerprint: str) -> list[Report]:
+    reports = map(Report.load, sorted(run.reports.glob("*.json")))
+    return [report for report in reports if report.setup["weights_fingerprint"] == weights_fingerprint]
+
+
+def best_report(run: Run, weights: str = "best", threat: ThreatModel | None = None) -> Report | None:
+    """Of the run's reports on these weights: at ``threat`` (the run's own), by a strong suite, on most samples."""
+    reports, threat = _reports(run, fingerprint(load_model(run.folder, weights))), threat or run.threat
+
+    def merit(report: Report) -> tuple[Any, ...]:
+        fitting = report.setup["norm"] == threat.norm and same_eps(report.setup["eps"], threat.eps)
+        strong = report.standard or "fast" in report.setup["suite"].split(" + ")
+        return fitting, strong, report.samples, report.standard, -report.robust_accuracy
+
+    return max(reports, key=merit, default=None)
+
+
+class RunExport:
+    """A run's weights on their way to RobustBench.
+
+    Args:
+        dataset: The data set's name, if the run's data were a folder.
+        eps: In [0, 1] units, if it is not the run's. The paper's L2 radius 128/255 is not the board's 0.5.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        weights: str = "best",
+        dataset: str | None = None,
+        eps: float | str | None = None,
+        imagenet: Path | None = None,
+    ) -> None:
+        self.run, self.weights, self.imagenet = Run.open(folder), weights, imagenet
+        self.model = load_model(folder, weights)
+        self.dataset = (dataset and (dataset_name(dataset) or dataset.lower())) or self.run.dataset or "custom"
+        low, high = self.run.threat.extent
+        unit = 1.0 if low >= 0 and high <= 1 else high - low
+        self.threat = ThreatModel(self.run.threat.eps / unit if eps is None else eps, self.run.threat.norm)
+        self.board: Board | None = find_board(self.dataset, self.threat.norm, self.threat.eps)
+        self._accepted = self._accepted_report()
+        self.report = self._accepted or best_report(self.run, weights, self.threat)
+
+    def _accepted_report(self) -> Report | None:
+        """The lowest of the run's reports that its board accepts."""
+        if self.board is None:
+            return None
+        own = fingerprint(self.model)
+        reports = sorted(_reports(self.run, own), key=lambda report: report.robust_accuracy)
+        return next((r for r in reports if not shortfalls(r, self.board, own, self.imagenet, _PREPROCESSING)), None)
+
+    def evaluation_seconds(self, device: str | None = None) -> float:
+        """From a few timed passes and the share of samples expected to survive."""
+        assert self.board is not None
+        surviving = 0.5 if self.report is None else max(self.report.robust_accuracy, 0.01)
+        with examined(self.model, distributed.choose_device(device)) as subject:
+            count = 256 if subject.device.type == "cuda" else 16
+            x = torch.full((count, *self.run.data["shape"]), 0.5, device=subject.device)
+            subject.meet(x)
+            seconds = []
+            for _ in range(2):
+                start = time.perf_counter()
+                input_gradient(subject.quick, margin, x, x.new_zeros(count, dtype=torch.long))[0].sum().item()
+                seconds.append(time.perf_counter() - start)
+        return min(seconds) / count * (_GRADIENTS + _FORWARDS / 2) * surviving * self.board.samples
+
+    def evaluate(self, device: str | None = None, batch_size: int = 256) -> None:
+        """Run the standard suite on the board's test set, unless the run has that report. It resumes after a kill."""
+        if self._accepted is not None:
+            return
+        if self.board is None:
+            raise ValueError(
+                f"{self.dataset} at {self.threat} belongs to no board; give --dataset or --eps if it should"
+            )
+        if self.run.threat.extent != (0, 1):
+            raise ValueError("a board's evaluation takes input in [0, 1], and this run has other bounds")
+        samples = self.board.test_set(self.imagenet, _PREPROCESSING)
+        name = self.run.folder.resolve().name
+        target = Target(
+            name, self.model, samples, self.run.data["classes"], self.threat, self.run.reports, self.weights
+        )
+        self.report = evaluate_target(target, ["standard"], device=device, batch_size=batch_size)[0]
+
+    def to_robustbench(self, name: str, out: Path, additional_data: bool | None = None, **details: Any) -> Submission:
+        recipe = self.run.recipe
+        if additional_data is None:
+            additional_data = bool(recipe.extra_data) or (recipe.pretrained and self.dataset != "imagenet")
+        return export_robustbench(
+            self.model,
+            name,
+            out,
+            dataset=self.dataset,
+            norm=self.threat.norm,
+            eps=self.threat.eps,
+            report=self.report,
+            additional_data=additional_data,
+            input_shape=self.run.data["shape"],
+            bounds=recipe.bounds,
+            imagenet=self.imagenet,
+            **details,
+        )
+
+    def to_timm(self, name: str, out: Path, overwrite: bool = False) -> Path:
+        data = self.run.data
+        return export_timm(
+            self.model,
+            name,
+            out,
+            report=self.report,
+            input_shape=data["shape"],
+            class_names=data["classes"],
+            bounds=self.run.recipe.bounds,
+            overwrite=overwrite,
+        )

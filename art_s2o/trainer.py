@@ -1,0 +1,183 @@
+"""The training loop as an ART ``Trainer``."""
+
+import math
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from art.defences.trainer import Trainer
+from art.estimators.classification import PyTorchClassifier
+
+from art_s2o import distributed
+from art_s2o.adapters.attacks import adapt, declared
+from art_s2o.adapters.classifier import as_loader, as_module, bounds_of
+from art_s2o.data.arrays import as_inputs
+from art_s2o.data.batches import Batches, LoadedBatches, ShuffledBatches
+from art_s2o.data.samples import Samples, collect
+from art_s2o.network import frozen, unwrap
+from art_s2o.settings import Training
+from art_s2o.threat import ThreatModel
+from art_s2o.training import Callback, Loop
+from art_s2o.training.objectives import TRADES, create_objective
+from art_s2o.units import parse_norm, parse_radius
+
+
+class AdversarialTrainerS2O(Trainer):
+    """Adversarial training with S²O. Optimiser, loss, preprocessing and ``clip_values`` are the classifier's.
+
+    Args:
+        attack: An attack of ART, torchattacks or ours, which supplies eps and the norm. TRADES reads only the
+            settings of a plain PGD, and keeps its own KL objective.
+        eps: The radius, in the units of the bounds. Required without an attack.
+        eps_step: The attack's step size; it follows from ``eps`` and ``max_iter`` if not given.
+        max_iter: The attack's steps; 10 if not given.
+        norm: Linf if not given.
+        method: pgd, trades, mart, avmixup, fast, nfgsm, clean, or an objective of your own.
+        form: The form of S²O, ``"laplace"`` or ``"soft-label"``.
+        alpha: S²O's strength, not a step size. 0 turns it off.
+        bounds: The valid input range, for a classifier without ``clip_values``.
+        **settings: Any other field of :class:`art_s2o.settings.Training`.
+    """
+
+    def __init__(
+        self,
+        classifier: PyTorchClassifier,
+        attack: Any = None,
+        *,
+        eps: float | str | None = None,
+        eps_step: float | str | None = None,
+        max_iter: int | None = None,
+        norm: Any = None,
+        method: Any = "pgd",
+        form: str = "laplace",
+        alpha: float | None = None,
+        awp: bool = False,
+        seed: int | None = None,
+        bounds: Any = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(classifier, PyTorchClassifier):
+            raise ValueError(f"the classifier must be an ART PyTorchClassifier, not {type(classifier).__name__}")
+        if classifier.optimizer is None:
+            raise ValueError("the classifier has no optimizer; pass one to PyTorchClassifier")
+        super().__init__(classifier)
+        bounds, objective = bounds_of(classifier, bounds), create_objective(method, settings.get("beta"))
+        if attack is not None:
+            if eps_step is not None or max_iter is not None:
+                raise ValueError("the attack has its own step size and count; leave eps_step and max_iter out")
+            own = declared(attack, bounds)
+            if eps is not None and own.eps is not None and not math.isclose(parse_radius(eps), own.eps, rel_tol=1e-6):
+                raise ValueError(f"eps={eps} contradicts the attack's {own.eps:g}; leave it out")
+            if norm is not None and own.norm is not None and parse_norm(norm) != parse_norm(own.norm):
+                raise ValueError(f"norm={norm} contradicts the attack's {own.norm}; leave it out")
+            eps, norm = own.eps if eps is None else eps, own.norm if norm is None else norm
+        if eps is None:
+            raise ValueError("eps is required, in the units of the input, such as eps=8/255 for images in [0, 1]")
+        self.threat = ThreatModel(eps, "Linf" if norm is None else norm, bounds)
+        if attack is not None:
+            attack = adapt(attack, self.threat)
+            if isinstance(objective, TRADES) and own.steps:
+                attack, max_iter, eps_step = None, own.steps, own.step_size
+        given = {"eps_step": eps_step, "max_iter": max_iter, "form": form, "alpha": alpha, "awp": awp, "seed": seed}
+        self.settings = Training.parse(settings | {name: value for name, value in given.items() if value is not None})
+        self._device = classifier.device
+        if distributed.launched():
+            self._device = distributed.choose_device(self._device.type)
+            distributed.join(self._device)
+        self._loop = Loop(
+            as_module(classifier).to(self._device),
+            classifier.optimizer,
+            self.threat,
+            self.settings,
+            classifier.nb_classes,
+            objective=objective,
+            loss=classifier.loss,
+            attack=attack,
+        )
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """One record per epoch, over all calls of ``fit``."""
+        return self._loop.progress.history
+
+    def fit(
+        self,
+        x: Any,
+        y: Any,
+        validation_data: Any = None,
+        batch_size: int = 128,
+        nb_epochs: int = 20,
+        scheduler: Any = None,
+        *,
+        callbacks: Sequence[Callback] = (),
+        restore_best: bool = False,
+        verbose: bool = True,
+        crop: int = 0,
+        flip: bool = False,
+    ) -> None:
+        """Train on arrays. Labels are indices or one-hot.
+
+        Args:
+            validation_data: A pair of arrays, or a loader, for robust validation.
+            scheduler: One of torch's, stepped every epoch, or one of timm's.
+            callbacks: Each gets every epoch's record, and stops training by returning True.
+            restore_best: End on the weights that validated best, and not on the last. Do not use it with a test set.
+            crop: Padding of a random crop of NCHW images.
+            flip: Mirror half of the images.
+        """
+        samples = Samples(x, y, self.classifier.nb_classes)
+        batches = ShuffledBatches(samples, batch_size, self.threat, self._device, crop=crop, flip=flip)
+        self._fit(batches, nb_epochs, validation_data, scheduler, callbacks, restore_best, verbose)
+
+    def fit_generator(
+        self,
+        generator: Any,
+        nb_epochs: int = 20,
+        scheduler: Any = None,
+        *,
+        validation_data: Any = None,
+        callbacks: Sequence[Callback] = (),
+        restore_best: bool = False,
+        verbose: bool = True,
+    ) -> None:
+        """Train on an ART ``DataGenerator`` or a ``DataLoader``. The other arguments are those of :meth:`fit`."""
+        open_epoch, length, sampler = as_loader(generator)
+        batches = LoadedBatches(open_epoch, length, self.threat, self._device, self.classifier.nb_classes, sampler)
+        self._fit(batches, nb_epochs, validation_data, scheduler, callbacks, restore_best, verbose)
+
+    def _fit(
+        self,
+        batches: Batches,
+        epochs: int,
+        validation_data: Any,
+        scheduler: Any,
+        callbacks: Sequence[Callback],
+        restore_best: bool,
+        verbose: bool,
+    ) -> None:
+        if epochs < 1:
+            raise ValueError(f"nb_epochs must be 1 or more, not {epochs}")
+        if restore_best and validation_data is None:
+            raise ValueError("restore_best needs validation_data to choose by")
+        validation = None
+        if validation_data is not None:
+            validation = collect(validation_data, self.classifier.nb_classes, self.settings.validation_size)
+        loop = self._loop
+        loop.restart(self.classifier.optimizer)
+        inner = unwrap(self.classifier.model)
+        for wrapper in takewhile(lambda module: module is not inner, loop.model.modules()):
+            wrapper.training = inner.training  # ART switches modes behind the back of the preprocessing
+        last_epoch = len(self.history) + epochs
+        loop.fit(
+            batches, last_epoch, validation=validation, scheduler=scheduler, callbacks=callbacks, show_progress=verbose
+        )
+        if restore_best and loop.progress.best_weights is not None:
+            loop.model.load_state_dict(loop.progress.best_weights)
+        elif loop.result is not loop.model:
+            loop.model.load_state_dict(loop.result.state_dict())
+
+    def predict(self, x: Any, **kwargs: Any) -> np.ndarray:
+        """The classifier's ``predict``, on input converted as in ``fit``."""
+        with frozen(self.classifier.model):
+            return self.classifier.predict(as_inputs(x, self.threat).cpu().numpy(), **kwargs)

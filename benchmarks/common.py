@@ -1,0 +1,44 @@
+"""What the benchmarks share: where they work, what they ran on, and where results go."""
+
+import argparse
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from art_s2o import store, tables
+from art_s2o.versions import package_versions
+
+HERE = Path(__file__).parent
+
+
+def parser(description: str | None, *, data: bool = True) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    if data:
+        options.add_argument("--data", default="cifar10", help="cifar10, or a folder with its train.npz and test.npz")
+    options.add_argument(
+        "--work", type=Path, default=HERE / "work", help="keeps finished parts; delete it to start anew"
+    )
+    options.add_argument("--results", type=Path, default=HERE / "results")
+    options.add_argument("--threads", type=int, default=1)
+    return options
+
+
+def environment(device: torch.device | str = "cpu") -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    cpu = next(
+        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.processor()
+    )
+    gpu = torch.cuda.get_device_name(device) if torch.device(device).type == "cuda" else None
+    return {"cpu": cpu, "gpu": gpu, "threads": torch.get_num_threads(), "versions": package_versions()}
+
+
+def publish(path: Path, rows: Sequence[Mapping[str, Any]], device: torch.device | str = "cpu") -> None:
+    """Print the rows as a Markdown table, and save them with the environment."""
+    store.write_text(path, json.dumps({"environment": environment(device), "rows": rows}, indent=1) + "\n")
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    print(tables.render([columns, *([str(row.get(key, "")) for key in columns] for row in rows)], "markdown"))
