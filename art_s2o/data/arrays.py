@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from art_s2o.threat import ThreatModel
 
@@ -64,7 +63,7 @@ def hard(target: Tensor) -> Tensor:
 
 
 def soft(target: Tensor, num_classes: int) -> Tensor:
-    return functional.one_hot(target, num_classes).float() if target.ndim == 1 else target
+    return (target[:, None] == torch.arange(num_classes, device=target.device)).float() if target.ndim == 1 else target
 
 
 def as_labels(y: Any, num_classes: int | None, count: int) -> Tensor:

@@ -1,0 +1,49 @@
+import pytest
+import torch
+from helpers import fitted, write_npz
+from hypothesis import settings
+
+from art_s2o.recipes import load_recipe
+from art_s2o.runs.train import train
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+TINY = {
+    "model_args": {"width": 4, "features": 16},
+    "epochs": 3,
+    "batch_size": 16,
+    "eps_warmup": 0,
+    "validation_interval": 1,
+}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def trained():
+    return fitted()
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return write_npz(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def tiny(data):
+    return lambda **changes: load_recipe("cpu", **(TINY | {"data": str(data)} | changes))
+
+
+@pytest.fixture(scope="session")
+def finished_run(tiny, tmp_path_factory):
+    return train(tiny(), tmp_path_factory.mktemp("runs") / "run", device="cpu", progress=False)

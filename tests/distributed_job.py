@@ -1,0 +1,46 @@
+"""Run by test_distributed.py, alone and under torchrun: FOLDER DATA. Each rank saves what it ends with."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from helpers import blobs, classifier_for, cnn, fitted
+
+from art_s2o import AdversarialTrainerS2O, evaluate
+from art_s2o.attacks import BIM
+from art_s2o.cli import main
+from art_s2o.recipes import load_recipe
+from art_s2o.runs.train import train
+
+
+def job(folder, data):
+    rank, result = int(os.environ.get("RANK", 0)), {}
+    for form in ("laplace", "soft-label"):
+        model = cnn(norm=False, seed=rank)
+        options = {"method": "mart", "form": form, "awp": True, "average": 0.5, "accumulate": 2, "seed": 0}
+        trainer = AdversarialTrainerS2O(classifier_for(model), BIM(0.05, steps=2), **options)
+        trainer.fit(*blobs(71), blobs(150), batch_size=17, nb_epochs=2, verbose=False, flip=True)
+        result[form] = model.state_dict(), trainer._loop.update.s2o.state_dict(), trainer.history[-1]
+    report = evaluate(*fitted(count=61), eps=0.13, chunk_size=13)
+    result["report"] = report.adversarial, report.robust, report.setup["data_fingerprint"]
+
+    recipe = load_recipe("cpu", data=data, epochs=5, batch_size=16, model_args={"width": 4, "features": 16})
+    with suppress(KeyboardInterrupt):
+        train(
+            recipe,
+            folder / "resumed",
+            progress=False,
+            callbacks=[lambda _: os.kill(os.getpid(), signal.SIGTERM) if rank == 0 else None],
+        )
+    train(recipe, folder / "whole", progress=False)
+    result["interrupted"] = len((folder / "resumed/metrics.jsonl").read_text().splitlines())
+    train(recipe, folder / "resumed", progress=False)
+    assert main(["evaluate", str(folder / "whole"), "--attacks", "fgsm", "--no-curve"]) == 0
+    torch.save(result, folder / f"rank{rank}.pt")
+
+
+if __name__ == "__main__":
+    job(Path(sys.argv[1]), sys.argv[2])

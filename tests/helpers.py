@@ -1,0 +1,104 @@
+"""Tiny models and data, and a record of everything that a call must leave alone."""
+
+import random
+
+import numpy as np
+import torch
+from torch import nn
+
+
+def blobs(count=96, classes=3, shape=(3, 8, 8), seed=0, noise=0.1):
+    """Classes that a few epochs separate: a fixed pattern each, plus noise."""
+    patterns = torch.rand(classes, *shape, generator=torch.Generator().manual_seed(99))
+    y = torch.arange(count) % classes
+    x = patterns[y] + noise * torch.randn(count, *shape, generator=torch.Generator().manual_seed(seed))
+    return x.clamp(0, 1), y
+
+
+def cnn(num_classes=3, norm=True, seed=0):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return nn.Sequential(
+            nn.Conv2d(3, 8, 3, 2, 1),
+            nn.BatchNorm2d(8) if norm else nn.Identity(),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(4),
+            nn.Flatten(),
+            nn.Linear(128, 16),
+            nn.ReLU(),
+            nn.Linear(16, num_classes),
+        )
+
+
+def fitted(classes=3, count=60, noise=0.15):
+    model, (x, y) = cnn(classes), blobs(count, classes, noise=noise)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(40):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    return model.eval(), x, y
+
+
+def classifier_for(model, classes=3, shape=(3, 8, 8), lr=0.05, **options):
+    from art.estimators.classification import PyTorchClassifier
+
+    options = {"clip_values": (0, 1), "loss": nn.CrossEntropyLoss(), "device_type": "cpu"} | options
+    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
+    return PyTorchClassifier(model, input_shape=shape, nb_classes=classes, optimizer=optimizer, **options)
+
+
+def random_state():
+    return (
+        torch.get_rng_state().tolist(),
+        str(np.random.get_state()[1].tolist()),
+        np.random.get_state()[2],
+        random.getstate(),
+    )
+
+
+def footprint(model):
+    return (
+        [(module.training, sorted(vars(module))) for module in model.modules()],
+        [(p.requires_grad, p.stride(), None if p.grad is None else p.grad.tolist()) for p in model.parameters()],
+        [hash(value.numpy().tobytes()) for value in model.state_dict().values()],
+        random_state(),
+    )
+
+
+def same_weights(first, second):
+    first, second = (m.state_dict() if isinstance(m, nn.Module) else m for m in (first, second))
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def write_npz(folder, classes=3, shape=(3, 8, 8), count=120):
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, size, seed in (("train", count, 0), ("test", 30, 1)):
+        x, y = blobs(size, classes, shape, seed)
+        np.savez(folder / f"{split}.npz", x=(x * 255).byte().permute(0, 2, 3, 1).numpy(), y=y.numpy())
+    return folder
+
+
+class Wrapped(nn.Module):
+    """``after(net(before(x)))``"""
+
+    def __init__(self, net, before=lambda x: x, after=lambda z: z):
+        super().__init__()
+        self.net, self.before, self.after = net, before, after
+
+    def forward(self, x):
+        return self.after(self.net(self.before(x)))
+
+
+class Awkward(nn.Module):
+    """Declares its head first, calls .view, and has keys that RobustBench would cut."""
+
+    def __init__(self, num_classes=3):
+        super().__init__()
+        self.head = nn.Linear(4 * 4 * 4, num_classes)
+        self.sub_model = nn.ModuleDict({"module": nn.Conv2d(3, 4, 3, padding=1), "norm": nn.BatchNorm2d(4)})
+
+    def forward(self, x):
+        x = self.sub_model["norm"](self.sub_model["module"](x)).relu()
+        return self.head(nn.functional.adaptive_avg_pool2d(x, 4).view(len(x), -1))

@@ -1,0 +1,41 @@
+import os
+import socket
+import subprocess
+import sys
+
+import distributed_job
+import pytest
+import torch
+
+
+@pytest.mark.filterwarnings("ignore:accuracy is still at chance")
+def test_two_processes_equal_one(data, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    subprocess.run(
+        [sys.executable, *launch, distributed_job.__file__, tmp_path / "two", data],
+        check=True,
+        env=environment,
+        timeout=300,
+    )
+    distributed_job.job(tmp_path / "one", str(data))
+    alone, first, second = (torch.load(tmp_path / name) for name in ("one/rank0.pt", "two/rank0.pt", "two/rank1.pt"))
+    for form in ("laplace", "soft-label"):
+        torch.testing.assert_close(first[form][:2], second[form][:2], rtol=0, atol=0)
+        torch.testing.assert_close(first[form][:2], alone[form][:2], rtol=1e-3, atol=1e-4)
+        for key in ("loss", "validation_robust_accuracy"):
+            assert first[form][2][key] == pytest.approx(alone[form][2][key], rel=1e-3)
+    for ranked in (first, second):
+        torch.testing.assert_close(ranked["report"][:2], alone["report"][:2], rtol=0, atol=0)
+        assert ranked["report"][2] == alone["report"][2]
+    assert first["interrupted"] == 3
+    assert (tmp_path / "two/resumed/last.safetensors").read_bytes() == (
+        tmp_path / "two/whole/last.safetensors"
+    ).read_bytes()
+    assert len(list((tmp_path / "two/whole/reports").iterdir())) == 2

@@ -1,0 +1,255 @@
+import json
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from helpers import blobs, random_state, same_weights, write_npz
+from PIL import Image
+
+from art_s2o import Report, demo, load_model, store
+from art_s2o.cli import main
+from art_s2o.errors import NonFiniteLoss
+from art_s2o.runs import train as job
+from art_s2o.runs.folder import Run
+
+pytestmark = pytest.mark.filterwarnings("ignore:accuracy is still at chance")
+
+EVERYTHING = {
+    "method": "trades",
+    "awp": True,
+    "crop": 1,
+    "accumulate": 2,
+    "model": "test_efficientnet",
+    "model_args": {"drop_rate": 0.2},
+}
+
+
+def train(recipe, out, **options):
+    return job.train(recipe, out, device="cpu", progress=False, **options)
+
+
+def outcome(run):
+    history = [{key: value for key, value in record.items() if key != "seconds"} for record in run.history()]
+    return history, [run.weights(which).read_bytes() for which in ("best", "last")]
+
+
+def command(*words):
+    return main([str(word) for word in words])
+
+
+def test_run_folder(finished_run):
+    record, before = json.loads((finished_run.folder / "run.json").read_text()), random_state()
+    model = load_model(finished_run.folder)
+    assert random_state() == before
+    assert (record["format_version"], record["finished"], record["recipe"]["amp"]) == (1, True, False)
+    assert record["versions"]["torch"] in torch.__version__
+    x, y = blobs(seed=2)
+    assert not model.training
+    assert (model(x).argmax(1) == y).float().mean() > 0.9
+    assert [record["epoch"] for record in finished_run.history()] == [1, 2, 3]
+
+
+def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "CHECKPOINT_SECONDS", 0)
+    recipe, start = tiny(**EVERYTHING), time.perf_counter()
+    unbroken = train(recipe, tmp_path / "unbroken")
+    seconds, moments, updates = time.perf_counter() - start, random.Random(0), set()
+    for _ in range(20):
+        child = multiprocessing.get_context("fork").Process(target=train, args=(recipe, tmp_path / "killed"))
+        child.start()
+        child.join(moments.uniform(0, seconds / 3))
+        child.kill()
+        child.join()
+        if (tmp_path / "killed/checkpoint.pt").exists():
+            updates.add(store.read_state(tmp_path / "killed/checkpoint.pt")["updates"])
+    assert outcome(train(recipe, tmp_path / "killed")) == outcome(unbroken), updates
+    assert not list((tmp_path / "killed").glob(".*.partial"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_in_the_middle_of_an_epoch(number, tiny, finished_run, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(tiny(), tmp_path, callbacks=[lambda _: os.kill(os.getpid(), number)])
+    assert store.read_state(tmp_path / "checkpoint.pt")["progress"]["batches_done"] == 1
+    assert outcome(train(tiny(), tmp_path)) == outcome(finished_run)
+
+
+def test_a_full_disk_loses_nothing(tiny, finished_run, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with pytest.raises(OSError, match="could not write"):
+            train(
+                tiny(), tmp_path, callbacks=[lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))]
+            )
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert outcome(train(tiny(), tmp_path)) == outcome(finished_run)
+
+
+def test_never_overwrites(tiny, finished_run, tmp_path):
+    before = outcome(finished_run)
+    with pytest.raises(ValueError, match=r"different run, with lr=0\.2"):
+        train(tiny(lr=0.1), finished_run.folder)
+    with pytest.raises(ValueError, match="different data"):
+        train(tiny(data=str(write_npz(tmp_path / "other", count=121))), finished_run.folder)
+    with pytest.raises(ValueError, match="neither empty nor a run"):
+        train(tiny(), tmp_path)
+    with store.locked(finished_run.folder), pytest.raises(ValueError, match="another command"):
+        train(tiny(), finished_run.folder)
+    assert outcome(train(tiny(), finished_run.folder)) == before
+
+
+def test_starts_from_existing_weights(tiny, finished_run, tmp_path):
+    run = train(tiny(init_weights=str(finished_run.folder), lr=1e-12, epochs=1), tmp_path)
+    assert torch.allclose(load_model(run.folder).linear.weight, load_model(finished_run.folder).linear.weight)
+
+
+def test_divergence_leaves_the_last_good_checkpoint(tiny, tmp_path):
+    with pytest.raises(NonFiniteLoss, match="epoch 2"):
+        train(tiny(method="test_runs:Diverging", alpha=0, average=0), tmp_path)
+    assert same_weights(store.read_state(tmp_path / "checkpoint.pt")["model"], load_model(tmp_path, "last"))
+    assert len(Run.open(tmp_path).history()) == 1
+
+
+class Diverging:
+    calls = 0
+
+    def __call__(self, batch):
+        self.calls += 1
+        return batch.criterion(batch.adversarial_logits, batch.y) * (1 if self.calls < 9 else torch.nan), 0
+
+
+def test_validation_is_held_out_of_the_training_set(tiny, data, tmp_path):
+    (tmp_path / "data").mkdir()
+    shutil.copy(data / "train.npz", tmp_path / "data")  # there is no test set to touch
+    prepared = job._set_up(tiny(data=str(tmp_path / "data"), flip=False), tmp_path, torch.device("cpu"))
+    trained_on = {x.numpy().tobytes() for shard in prepared.batches.epoch(0, 0, 0) for x in shard.x}
+    held = {(x / 255).numpy().tobytes() for x in prepared.validation.take(torch.arange(24))[0]}
+    assert (len(trained_on), len(held), trained_on & held) == (96, 24, set())
+
+
+@pytest.mark.parametrize(
+    ("changes", "rates"),
+    [
+        ({"schedule": "step", "warmup": 0, "epochs": 4}, [0.2, 0.02, 0.002, 0.002]),
+        ({"schedule": "cosine", "warmup": 0.25, "epochs": 4}, [0.2, 0.15, 0.05, 0]),
+    ],
+)
+def test_schedules(changes, rates, tiny, tmp_path):
+    history = train(tiny(**changes, method="clean", validation_size=0), tmp_path).history()
+    assert [record["lr"] for record in history] == pytest.approx(rates)
+
+
+def test_command_on_an_image_folder(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for index, (image, label) in enumerate(zip(*blobs(90), strict=True)):
+        (folder := tmp_path / "photos" / ["=cat", "<dog>", "emu"][label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 255).byte().permute(1, 2, 0).numpy()).save(folder / f"{index}.png")
+    words = [
+        "train",
+        "cpu",
+        "--data",
+        "photos",
+        "--epochs",
+        2,
+        "--batch-size",
+        16,
+        "--eps",
+        "4/255",
+        "--model-args.width",
+        4,
+    ]
+    assert command(*words, "--dry-run") == 0
+    assert "estimated time" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.iterdir()] == ["photos"]
+    assert command(*words, "--out", "run", "--no-flip", "--awp", "--tensorboard") == 0
+    recipe = Run.open("run").recipe
+    assert (recipe.eps, recipe.flip, recipe.awp, recipe.model_args, recipe.lr) == (
+        4 / 255,
+        False,
+        True,
+        {"width": 4},
+        0.2,
+    )
+    assert command("evaluate", "run", "--attacks", "pgd", "fgsm", "--examples", "found.npz") == 0
+    (path,) = (tmp_path / "run/reports").glob("*.json")
+    assert str(Report.load(path)) in capsys.readouterr().out
+    assert sorted(p.suffix for p in path.parent.iterdir()) == [".html", ".json"]
+    assert np.load("found.npz")["x"].shape == (9, 3, 8, 8)
+    assert command("evaluate", "run", "--transfer", "run") == 0
+    assert "source \\ target" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["helpers:Awkward", "test_resnet"])
+def test_command_evaluates_a_named_model(name, data, tmp_path):
+    from art_s2o.models import create_model
+
+    model = create_model(name, 3).eval()
+    torch.save(getattr(model, "net", model).state_dict(), tmp_path / "w.pt")
+    words = [
+        "--weights",
+        tmp_path / "w.pt",
+        "--data",
+        data,
+        "--eps",
+        "1/255",
+        "--out",
+        tmp_path / "r.json",
+        "--no-curve",
+    ]
+    assert command("evaluate", name, *words, "--attacks", "fgsm") == 0
+    test = np.load(data / "test.npz")
+    correct = model(torch.from_numpy(test["x"]).permute(0, 3, 1, 2).contiguous() / 255).argmax(1).numpy() == test["y"]
+    assert Report.load(tmp_path / "r.json").correct.tolist() == correct.tolist()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train nope --out x", "neither a file nor"),
+        ("train cpu --out x --epoch 3", "--epoch"),
+        ("train cpu --out x --epochs 0", "epochs"),
+        ("train cpu --out x --eps eight", "8/255"),
+        ("train cpu --out x --data missing", "missing"),
+        ("train digits --out x --eps 8", "spans the whole"),
+        ("train digits --out x --optimizer nope", "optimizer"),
+        ("train digits", "--out"),
+        ("evaluate x", "not a run folder"),
+        ("export x --name ../up", "ASCII letters"),
+        ("compare x", "not a run folder"),
+    ],
+)
+def test_a_mistake_is_one_line_and_writes_nothing(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert command(*words.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_heavy_packages_load_when_first_used():
+    code = """
+import sys
+from art_s2o.cli import main
+assert main(["train", "--help"]) == 0 and "torch" not in sys.modules
+from art_s2o import S2ORegularizer, evaluate
+assert not {"art", "timm", "matplotlib", "pyautoattack"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_demo(tmp_path, capsys):
+    demo.main(tmp_path, epochs=2)
+    output = capsys.readouterr().out
+    assert all(words in output for words in ("undefended", "s2o", "belongs to no board"))
+    assert list(tmp_path.glob("s2o/reports/*.html"))
+    assert (tmp_path / "export/digits/Linf/Demo2027Digits.pt").exists()
