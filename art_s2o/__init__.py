@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from art_s2o.export import export_robustbench, export_timm
     from art_s2o.runs.folder import load_model
     from art_s2o.s2o import S2OCriterion, S2ORegularizer
+    from art_s2o.statistics import weight_statistics
     from art_s2o.trainer import AdversarialTrainerS2O
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "export_timm",
     "load_model",
     "transfer",
+    "weight_statistics",
 ]
 
 _HOMES = {
@@ -34,6 +36,7 @@ _HOMES = {
     "export_timm": "export",
     "load_model": "runs.folder",
     "transfer": "evaluation",
+    "weight_statistics": "statistics",
 }
 
 

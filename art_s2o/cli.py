@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +22,25 @@ app = App(
     default_parameter=Parameter(consume_multiple=True, negative_iterable=(), negative_none=(), show_default=False),
     result_action="return_value",
 )
+
+
+@dataclass
+class ModelOptions:
+    """What a run would know of its own model.
+
+    Args:
+        bounds: Lowest and highest valid input, for a model that is no run.
+        num_classes: Its number of outputs, if the data do not show it.
+        image_size: The side that image files are brought to for it.
+        mean: Its per-channel input mean.
+        std: Its per-channel input standard deviation.
+    """
+
+    bounds: tuple[float, float] | None = None
+    num_classes: int | None = None
+    image_size: int | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
 
 
 def _say(text: object) -> None:
@@ -106,11 +126,7 @@ def evaluate(
     batch_size: int = 256,
     device: str | None = None,
     seed: int = 0,
-    bounds: tuple[float, float] | None = None,
-    num_classes: int | None = None,
-    image_size: int | None = None,
-    mean: list[float] | None = None,
-    std: list[float] | None = None,
+    described: Annotated[ModelOptions | None, Parameter(name="*")] = None,
 ) -> None:
     """Measure clean and robust accuracy, and write a report as JSON and HTML. The same command resumes it.
 
@@ -129,17 +145,17 @@ def evaluate(
         batch_size: Samples per pass.
         device: cpu, cuda or cuda:N; the GPU if there is one.
         seed: Seed of the attacks.
-        bounds: Lowest and highest valid input, for a model that is no run.
-        num_classes: Its number of outputs, if the data do not show it.
-        image_size: The side that image files are brought to for it.
-        mean: Its per-channel input mean.
-        std: Its per-channel input standard deviation.
     """
     from art_s2o.runs import evaluate as job
 
-    described = {"bounds": bounds, "num_classes": num_classes, "image_size": image_size, "mean": mean, "std": std}
     target = job.open_target(
-        model, weights=weights, model_options=described, data=data, eps=eps, norm=norm, samples=samples
+        model,
+        weights=weights,
+        model_options=vars(described or ModelOptions()),
+        data=data,
+        eps=eps,
+        norm=norm,
+        samples=samples,
     )
     if transfer:
         for attack in attacks or ["pgd-20"]:
@@ -148,6 +164,51 @@ def evaluate(
     options: dict[str, Any] = {"device": device, "batch_size": batch_size, "seed": seed, "curve": curve}
     report, path = job.evaluate_target(target, attacks or ["fast"], out=out, examples=examples, **options)
     _say(f"{report}\n\nReport: {path}\nPage:   {path.with_suffix('.html')}")
+
+
+@app.command
+def inspect(
+    model: str,
+    /,
+    *,
+    estimator: Literal["laplace", "sampling"] = "laplace",
+    layers: list[str] | None = None,
+    samples: int = 2048,
+    data: str | None = None,
+    eps: str | None = None,
+    norm: str | None = None,
+    weights: str | None = None,
+    out: Path | None = None,
+    batch_size: int = 32,
+    device: str | None = None,
+    seed: int = 0,
+    described: Annotated[ModelOptions | None, Parameter(name="*")] = None,
+) -> None:
+    """Print each layer's weight correlation and the complexity score, and write the run's page.
+
+    Args:
+        model: A run folder, a timm name or module:factory.
+        estimator: laplace or sampling.
+        layers: Only these Linear or Conv2d layers.
+        samples: Most samples used.
+        data: The data; a run's training data if not given.
+        eps: The radius, such as 8/255; a run's own if not given.
+        norm: Linf or L2.
+        weights: best or last for a run; else a weights file.
+        out: The JSON file's path; the page goes beside it. In the run, else here, if not given.
+        batch_size: Samples per pass.
+        device: cpu, cuda or cuda:N; the GPU if there is one.
+        seed: Seed of the attack and the sampler.
+    """
+    from art_s2o.runs.evaluate import open_target
+    from art_s2o.runs.inspect import inspect_target
+
+    target = open_target(
+        model, weights=weights, model_options=vars(described or ModelOptions()), data=data, eps=eps, norm=norm
+    )
+    options = {"estimator": estimator, "layers": layers, "samples": samples, "batch_size": batch_size, "seed": seed}
+    statistics, path = inspect_target(target, model, own_data=data is None, out=out, device=device, **options)
+    _say(f"{statistics}\n\nStatistics: {path}\nPage:       {path.with_suffix('.html')}")
 
 
 @app.command

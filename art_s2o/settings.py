@@ -38,6 +38,10 @@ class Training(BaseModel):
     """Strength of S²O; 0 turns it off. The form's and method's own default if not given."""
     layers: Names | None = None
     """Linear or Conv2d layers for laplace; the head if not given."""
+    laplace: dict[str, bool | float] = {}
+    """A variant of laplace: decay, damping, centre, log_determinant, output_factor."""
+    alpha_warmup: Amount = 0
+    """Epochs over which alpha grows from zero."""
     clean_share: Annotated[float, Field(gt=0, le=1)] = 0.25
     """Share of the batch in the clean pass that laplace adds to a method without one."""
     awp: bool = False

@@ -42,3 +42,7 @@ def publish(path: Path, rows: Sequence[Mapping[str, Any]], device: torch.device 
     store.write_text(path, json.dumps({"environment": environment(device), "rows": rows}, indent=1) + "\n")
     columns = list(dict.fromkeys(key for row in rows for key in row))
     print(tables.render([columns, *([str(row.get(key, "")) for key in columns] for row in rows)], "markdown"))
+
+
+def rounded(figures: Mapping[str, float], digits: int = 1) -> dict[str, float]:
+    return {name: round(value, digits) for name, value in figures.items()}

@@ -50,7 +50,7 @@ def test_laplace_has_the_running_value_and_the_batch_gradient():
         weight = max(1 / count, 0.05)
         running = (1 - weight) * running + weight * batch.detach()
         ours, plain = (
-            laplace.running_penalty(features[None], state, 0.95, 0.01),
+            laplace.running_penalty(features[None], state, laplace.Variant()),
             plain_penalty(running + batch - batch.detach()),
         )
         assert ours.item() == pytest.approx(plain.item(), rel=1e-3)

@@ -155,8 +155,10 @@ class Stream:
             self._source.check(threat)
 
 
-def collect(source: Any, num_classes: int, limit: int | None) -> Samples:
+def collect(source: Any, num_classes: int | None, limit: int | None) -> Samples:
     """A pair of arrays, or an even spread of about ``limit`` samples from a Dataset or DataLoader."""
+    if isinstance(source, Samples):
+        return source
     if isinstance(source, tuple | list) and len(source) == 2:
         return Samples(source[0], source[1], num_classes)
     if not isinstance(source, data.Dataset | data.DataLoader):

@@ -185,7 +185,6 @@ def evaluate(
             "prepare": prepare,
             "weights_fingerprint": fingerprint(subject.model),
         }
-        # batch_size is left out so that a run can resume with a smaller one, given the same chunk_size.
         key = json.dumps([setup, plan.radii, keep_adversarial, package_versions()["art_s2o"]])
         hidden = True if distributed.rank() else (None if not slow else False) if progress is None else not progress
         outcomes, data, offset = [], DataFingerprint(), 0

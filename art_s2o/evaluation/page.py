@@ -1,7 +1,7 @@
 """A report as one self-contained HTML page."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
@@ -10,6 +10,8 @@ from art_s2o.units import format_radius
 
 if TYPE_CHECKING:
     from art_s2o.evaluation.report import Report
+
+_TEMPLATE = Path(__file__).with_name("page.html.jinja")
 
 
 def _curve(report: "Report") -> str:
@@ -24,9 +26,11 @@ def _curve(report: "Report") -> str:
     return figures.as_data_uri(axes.figure)
 
 
-def render_page(report: "Report", title: str) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-    )
+def render_page(report: "Report | None", title: str, template: Path = _TEMPLATE, **values: Any) -> str:
+    """``template`` may extend the report's own and fill its block ``more`` from ``values``."""
+    loader = jinja2.FileSystemLoader([template.parent, _TEMPLATE.parent])
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["percent"] = lambda share: f"{share:.1%}"
-    return environment.get_template("page.html.jinja").render(report=report, title=title, curve=_curve(report))
+    return environment.get_template(template.name).render(
+        report=report, title=title, curve=report and _curve(report), **values
+    )

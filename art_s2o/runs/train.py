@@ -51,7 +51,7 @@ def _resolve(recipe: Recipe, device: torch.device) -> Recipe:
     return recipe.model_copy(update=changes)
 
 
-def _split(samples: Samples, recipe: Recipe) -> tuple[Samples, Samples | None]:
+def split(samples: Samples, recipe: Recipe) -> tuple[Samples, Samples | None]:
     """Hold out the same validation samples for every seed, and never more than a fifth."""
     held = min(len(samples) // 5, len(samples) if recipe.validation_size is None else recipe.validation_size)
     order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0))
@@ -79,7 +79,7 @@ def _set_up(recipe: Recipe, folder: Path, device: torch.device, resuming: bool =
         "fingerprint": [part.fingerprint() for part in (samples, extra) if part is not None],
     }
     run = Run(folder, recipe, data, package_versions())
-    samples, validation = _split(samples, recipe)
+    samples, validation = split(samples, recipe)
     batches = ShuffledBatches(
         samples,
         recipe.batch_size,
@@ -100,6 +100,7 @@ def _set_up(recipe: Recipe, folder: Path, device: torch.device, resuming: bool =
         load_weights(model, Run.open(source).weights() if is_run(source) else source)
     optimizer = create_optimizer(model.to(device), recipe)
     loop = Loop(model, optimizer, run.threat, recipe, num_classes)
+    run.recipe = run.recipe.model_copy(update={"alpha": loop.update.alpha})
     x, y = samples.take(torch.arange(min(4, len(samples))))
     with seeded(recipe.seed):
         loop.update.prepare(as_inputs(x, run.threat, device), y.to(device))

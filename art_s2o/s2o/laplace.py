@@ -4,6 +4,7 @@ With A the covariance of a layer's d inputs, the Laplace approximation gives its
 R = corr(A^-1). The penalty is (|R|_F^2 - d) / d, plus a term that keeps units from dying.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,38 +18,84 @@ _MAX_ROWS = 8192
 _SPREAD_FLOOR = 0.01
 
 
-class _InverseCorrelation(torch.autograd.Function):
-    """|corr(A^-1)|_F^2 for a stack of positive definite A, by one Cholesky factorisation."""
+@dataclass(frozen=True)
+class Variant:
+    """How the penalty is computed.
 
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        lower = torch.linalg.cholesky_ex(matrix).L
-        identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-        root = torch.linalg.solve_triangular(lower, identity, upper=False)
-        inverse = root.mT @ root
-        scale = inverse.diagonal(dim1=-2, dim2=-1).rsqrt()
-        correlation = inverse * scale[..., None] * scale[..., None, :]
-        ctx.save_for_backward(inverse, correlation, scale)
-        return correlation.square().sum((-2, -1))
+    Attributes:
+        decay: Of the running factor, per batch.
+        damping: The share of the mean variance that is added to the factor's diagonal.
+        centre: Take the covariance of the inputs, as a bias calls for, and not their raw second moment.
+        log_determinant: Penalise -ln det R / d, which the bound contains, in place of the Frobenius norm.
+        output_factor: Also penalise the head's second Kronecker factor, E[diag(p) - p p^T].
+    """
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        inverse, correlation, scale = ctx.saved_tensors
-        with torch.autocast(inverse.device.type, enabled=False):
-            by_inverse = correlation - torch.diag_embed(correlation.square().sum(-1))
-            by_inverse = by_inverse * scale[..., None] * scale[..., None, :]
-            return -2 * upstream[..., None, None] * (inverse @ by_inverse @ inverse)
+    decay: float = 0.95
+    damping: float = 0.01
+    centre: bool = True
+    log_determinant: bool = False
+    output_factor: bool = False
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.decay < 1 and self.damping > 0):
+            raise ValueError(f"laplace needs 0 <= decay < 1 and damping > 0, not {self.decay} and {self.damping}")
 
 
 def _relative(factor: Tensor) -> Tensor:
     return factor / (factor.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None] + 1e-12)
 
 
+def damped(factor: Tensor, damping: float) -> Tensor:
+    """A / mean(diag A) + damping I."""
+    relative = _relative(factor)
+    relative.diagonal(dim1=-2, dim2=-1).add_(damping)
+    return relative
+
+
+def inverse_correlation(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """For a stack of positive definite A: the root of diag(A^-1), and corr(A^-1). It passes no gradient."""
+    root = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    root = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(matrix.detach()).L, root, upper=False)
+    deviations = root.norm(dim=-2, keepdim=True)
+    root /= deviations
+    return deviations[..., 0, :], root.mT @ root
+
+
+class _SquaredNorm(torch.autograd.Function):
+    """|corr(A^-1)|_F^2, with its gradient in closed form."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        deviations, correlation = inverse_correlation(matrix)
+        ctx.save_for_backward(deviations, correlation)
+        return torch.linalg.matrix_norm(correlation).square()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        deviations, correlation = ctx.saved_tensors
+        with torch.autocast(correlation.device.type, enabled=False):
+            inner = correlation @ (correlation - torch.diag_embed(correlation.square().sum(-1))) @ correlation
+            return -2 * upstream[..., None, None] * inner * deviations[..., None] * deviations[..., None, :]
+
+
 def correlation(factor: Tensor, damping: float) -> Tensor:
     """(|corr((A + damping * mean(diag A) * I)^-1)|_F^2 - d) / d: zero for a diagonal A, at most d - 1."""
-    width = factor.shape[-1]
-    identity = torch.eye(width, dtype=factor.dtype, device=factor.device)
-    return _InverseCorrelation.apply(_relative(factor) + damping * identity) / width - 1
+    return _SquaredNorm.apply(damped(factor, damping)) / factor.shape[-1] - 1
+
+
+def _log_determinant(factor: Tensor, damping: float) -> Tensor:
+    """-ln det corr(A^-1) / d, for the damped A."""
+    matrix = damped(factor, damping)
+    logs = 2 * torch.linalg.cholesky_ex(matrix).L.diagonal(dim1=-2, dim2=-1).log()
+    return (logs + torch.linalg.inv_ex(matrix).inverse.diagonal(dim1=-2, dim2=-1).log()).mean(-1)
+
+
+def output_penalty(logits: Tensor, damping: float) -> Tensor:
+    """The correlation that the batch's E[diag(p) - p p^T] implies, without its null direction, which is the same always."""
+    with torch.autocast(logits.device.type, enabled=False):
+        p = logits.flatten(1).float().softmax(1)
+        curvature = torch.diag(p.mean(0)) - p.T @ p / len(p)
+        return correlation(curvature + curvature.diagonal().mean() / (len(curvature) - 1), damping)
 
 
 def spread(factor: Tensor) -> Tensor:
@@ -57,7 +104,7 @@ def spread(factor: Tensor) -> Tensor:
     return -((variances + _SPREAD_FLOOR) / (1 + _SPREAD_FLOOR)).log().mean(-1)
 
 
-def input_rows(layer: nn.Module, inputs: Tensor) -> Tensor:
+def input_rows(layer: nn.Module, inputs: Tensor, most: int | None = _MAX_ROWS) -> Tensor:
     """What each row of the layer's weight is multiplied by, as (groups, rows, features)."""
     if isinstance(layer, nn.Conv2d):
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
@@ -66,12 +113,12 @@ def input_rows(layer: nn.Module, inputs: Tensor) -> Tensor:
         rows = patches.unflatten(1, (layer.groups, -1)).permute(1, 0, 3, 2).flatten(1, 2)
     else:
         rows = inputs.reshape(1, -1, inputs.shape[-1])
-    if rows.shape[1] > _MAX_ROWS:
-        rows = rows[:, :: -(-rows.shape[1] // _MAX_ROWS) | 1]  # an odd stride visits every column of the image
+    if most and rows.shape[1] > most:
+        rows = rows[:, :: -(-rows.shape[1] // most) | 1]  # an odd stride visits every column of the image
     return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
 
-def running_penalty(rows: Tensor, state: dict[str, Tensor], decay: float, damping: float) -> Tensor:
+def running_penalty(rows: Tensor, state: dict[str, Tensor], variant: Variant) -> Tensor:
     """Fold a batch into ``state`` and give the running factor's penalty, with the gradient through this batch.
 
     A single batch's factor is singular whenever it has fewer rows than features, and the network then lowers the
@@ -89,11 +136,12 @@ def running_penalty(rows: Tensor, state: dict[str, Tensor], decay: float, dampin
         total, sums = rows.new_full((), count), rows.detach().sum(1, keepdim=True)
         distributed.add_up([total, sums])
         mean = sums / total
-        centred = rows - torch.where(total > 1, mean, old["mean"])  # one row has no spread about its own mean
+        # One row has no spread about its own mean.
+        centred = rows - torch.where(total > 1, mean, old["mean"]) if variant.centre else rows
         products = centred.mT @ centred
         pooled = products.detach().clone()
         distributed.add_up([pooled])
-        weight = (1 / (old["batches"] + 1)).clamp_min(1 - decay)
+        weight = (1 / (old["batches"] + 1)).clamp_min(1 - variant.decay)
         new = {
             "mean": old["mean"].lerp(mean, weight),
             "factor": old["factor"].lerp(pooled / total, weight),
@@ -102,4 +150,5 @@ def running_penalty(rows: Tensor, state: dict[str, Tensor], decay: float, dampin
         finite = pooled.sum().isfinite()  # a float16 overflow that a GradScaler skips must not poison the state
         state |= {key: torch.where(finite, new[key], old[key]) for key in new}
         factor = state["factor"] + (products - products.detach()) / count
-        return (correlation(factor, damping) + spread(factor)).mean()
+        measure = _log_determinant if variant.log_determinant else correlation
+        return (measure(factor, variant.damping) + spread(factor)).mean()

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from art_s2o.network import split_normalization
 
 Calls = list[tuple[str, Any]]
 
@@ -72,3 +75,12 @@ def listening(taps: Mapping[str, Tap]) -> Iterator[None]:
             vars(tap.module).pop("forward", None)
             if own[name] is not None:
                 vars(tap.module)["forward"] = own[name]
+
+
+@torch.no_grad()
+def called_layers(model: nn.Module, x: Tensor) -> dict[str, nn.Linear | nn.Conv2d]:
+    """The weight layers that a forward pass calls, in order: the head is last. The model must be in eval mode."""
+    layers, calls = weight_layers(split_normalization(model)[0]), Calls()
+    with listening({name: Tap(name, layer, calls, output=False) for name, layer in layers.items()}):
+        model(x[:2])
+    return {name: layers[name] for name, _ in calls}

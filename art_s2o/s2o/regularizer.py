@@ -34,9 +34,8 @@ class S2ORegularizer:
         form: ``"laplace"`` or ``"soft-label"``.
         alpha: The strength; 0.1 if not given. 0 turns S²O off.
         layers: For ``laplace``, the name or names of Linear or Conv2d layers; the head if not given.
-        decay: For ``laplace``, the decay per batch of the running factor.
-        damping: For ``laplace``, the share of the mean variance that is added to the factor's diagonal.
         true_share: For ``soft-label``, the share on the true class; 2/K, at most one half, if not given.
+        **variant: For ``laplace``, the fields of :class:`art_s2o.s2o.laplace.Variant`.
     """
 
     def __init__(
@@ -46,17 +45,18 @@ class S2ORegularizer:
         alpha: float | None = None,
         *,
         layers: str | Sequence[str] | None = None,
-        decay: float = 0.95,
-        damping: float = 0.01,
         true_share: float | None = None,
+        **variant: Any,
     ) -> None:
         if form not in FORMS:
             raise ValueError(f"form must be 'laplace' or 'soft-label', not {form!r}")
         if alpha is None:
             alpha = LAPLACE_ALPHA if form == "laplace" else soft_label.DEFAULT_ALPHA
-        if not (0 <= alpha < math.inf and 0 <= decay < 1 and damping > 0):
-            raise ValueError(f"S²O needs alpha >= 0, 0 <= decay < 1 and damping > 0, not {alpha}, {decay}, {damping}")
-        self.form, self.alpha, self.decay, self.damping, self.true_share = form, alpha, decay, damping, true_share
+        if not 0 <= alpha < math.inf:
+            raise ValueError(f"alpha must be zero or more, not {alpha}")
+        if unknown := variant.keys() - vars(laplace.Variant()).keys():
+            raise ValueError(f"laplace has no option {min(unknown)!r}; it has {', '.join(vars(laplace.Variant()))}")
+        self.form, self.alpha, self.true_share, self.variant = form, alpha, true_share, laplace.Variant(**variant)
         self.layers = [layers] if isinstance(layers, str) else list(layers or [])
         self._net = split_normalization(model)[0]
         self._calls: Calls = []
@@ -64,8 +64,10 @@ class S2ORegularizer:
         self._factors: dict[str, dict[str, Tensor]] = {}
         if form == "soft-label":
             soft_label.check_options(alpha, true_share)
-            if self.layers:
-                raise ValueError("the soft-label form acts on the logits; layers apply to the laplace form")
+            if self.layers or variant:
+                raise ValueError(
+                    "the soft-label form acts on the logits; layers and variants belong to the laplace form"
+                )
         elif alpha:
             self.layers = self.layers or declared_heads(self._net)
             self._chosen_layers()
@@ -130,12 +132,15 @@ class S2ORegularizer:
                 laplace.running_penalty(
                     laplace.input_rows(layer, inputs),
                     self._factors.setdefault(f"{name}/{kind}", {}),
-                    self.decay,
-                    self.damping,
+                    self.variant,
                 )
                 for name, layer in self._chosen_layers().items()
                 for kind, inputs in zip(STREAMS if len(recorded[name]) == 2 else [stream], recorded[name], strict=True)
             ]
+            if self.variant.output_factor:
+                head = self._net.get_submodule(self.layers[-1])
+                outputs = [laplace.output_penalty(head(x), self.variant.damping) for x in recorded[self.layers[-1]]]
+                return torch.stack(terms).mean() + torch.stack(outputs).mean()
         return torch.stack(terms).mean()
 
     def combine(self, fit: Tensor, penalty: Tensor) -> Tensor:

@@ -210,6 +210,9 @@ class Loop:
                 self.result, validation, self.threat, settings.validation_steps, batch_size
             )
             record |= {"validation_clean_accuracy": clean, "validation_robust_accuracy": robust}
+            attack = self.threat, settings.validation_steps, batch_size
+            record["train_robust_accuracy"] = monitor.accuracies(self.result, self._probe(), *attack)[1]
+            record |= monitor.head_measures(self.result, validation, self.threat, batch_size)
             best = progress.best
             if best is None or (robust, clean) > (
                 best["validation_robust_accuracy"],
@@ -228,13 +231,17 @@ class Loop:
         progress.batches_done, progress.sums, progress.seconds = 0, torch.zeros(4), 0.0
         return record
 
+    def _probe(self) -> Samples:
+        x, y = map(torch.cat, zip(*self.progress.probe, strict=True))
+        return Samples(x, y).first(_PROBE_SIZE)
+
     def _watch(self, record: Record, last: bool, batch_size: int) -> None:
         """Look at the first training samples for accuracy at chance and for catastrophic overfitting."""
         progress, one_step = self.progress, self.update.objective.one_step
         judge_chance = last or record["epoch"] == 5
         if not (one_step or judge_chance):
             return
-        probe = Samples(*map(torch.cat, zip(*progress.probe, strict=True))).first(_PROBE_SIZE)
+        probe = self._probe()
         clean, robust = monitor.accuracies(self.model, probe, self.threat, 5 if one_step else 0, batch_size)
         if judge_chance and monitor.at_chance(clean, probe.y):
             warnings.warn(

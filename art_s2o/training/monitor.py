@@ -9,7 +9,12 @@ from art_s2o.data.arrays import as_inputs, hard
 from art_s2o.data.samples import Samples
 from art_s2o.network import Prepared, device_of, frozen
 from art_s2o.randomness import seeded
+from art_s2o.s2o.layers import called_layers
+from art_s2o.s2o.measures import input_factors, measure
 from art_s2o.threat import ThreatModel
+
+_MEASURED_SAMPLES = 1024
+_MEASURED_WIDTH = 2048
 
 
 def accuracies(
@@ -46,6 +51,17 @@ def accuracies(
     distributed.add_up([counts])
     clean, robust = counts.tolist()
     return clean / len(samples), robust / len(samples)
+
+
+def head_measures(model: nn.Module, samples: Samples, threat: ThreatModel, batch_size: int) -> dict[str, float]:
+    """The head's correlation, effective rank and dead units on clean samples; nothing for a very wide head."""
+    batches = [as_inputs(x, threat, device_of(model)) for x, _ in samples.first(_MEASURED_SAMPLES).blocks(batch_size)]
+    with frozen(model), seeded(0):
+        head = dict(list(called_layers(model, batches[0]).items())[-1:])
+        if not head or any(layer.weight[0].numel() > _MEASURED_WIDTH for layer in head.values()):
+            return {}
+        (factor,) = input_factors(model, head, batches).values()
+    return measure(factor)._asdict() if factor.isfinite().all() else {}
 
 
 def at_chance(accuracy: float, labels: Tensor) -> bool:

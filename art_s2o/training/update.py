@@ -63,7 +63,9 @@ class Update:
         alpha = (
             objective.soft_label_alpha if settings.alpha is None and settings.form == "soft-label" else settings.alpha
         )
-        self.s2o = S2ORegularizer(model, settings.form, alpha, layers=settings.layers)
+        variant: dict[str, Any] = settings.laplace
+        self.s2o = S2ORegularizer(model, settings.form, alpha, layers=settings.layers, **variant)
+        self.alpha = self.s2o.alpha
         self.average = ModelEmaV3(model) if settings.average else None
         self.count = 0
         # A CUDA graph's gradients are overwritten by its next replay, so they cannot be accumulated across replays.
@@ -152,6 +154,7 @@ class Update:
             torch.compiler.cudagraph_mark_step_begin()
         self.optimizer.zero_grad()
         self.adversary.scale = min(1.0, epochs_done / settings.eps_warmup) if settings.eps_warmup else 1.0
+        self.s2o.alpha = self.alpha * (min(1.0, epochs_done / settings.alpha_warmup) if settings.alpha_warmup else 1.0)
         total = sum(shard.batch_size for shard in shards)
         with frozen(self.model), self._autocast():
             self.adversary.model.refresh()

@@ -1,0 +1,77 @@
+"""A run's weight statistics, and its page."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from art_s2o import distributed, store
+from art_s2o.attacks import PGD
+from art_s2o.data.arrays import as_inputs, hard
+from art_s2o.data.samples import Samples
+from art_s2o.data.sources import open_split
+from art_s2o.evaluation.subject import examined
+from art_s2o.randomness import seeded
+from art_s2o.reports.run_page import render_run_page
+from art_s2o.runs.evaluate import Target
+from art_s2o.runs.export import best_report
+from art_s2o.runs.folder import Run, is_run
+from art_s2o.runs.train import split
+from art_s2o.s2o.layers import Calls, Tap, called_layers, listening
+from art_s2o.statistics import WeightStatistics, weight_statistics
+
+_MAP_SAMPLES = 1000
+
+
+def feature_map(target: Target, device: torch.device, batch_size: int = 100) -> tuple[np.ndarray, np.ndarray]:
+    """t-SNE of the head's inputs under PGD-20, and the labels."""
+    from sklearn.manifold import TSNE
+
+    samples, threat = target.samples.spaced(_MAP_SAMPLES), target.threat
+    attack = PGD(threat.eps, norm=threat.norm, bounds=threat.bounds, seed=0)
+    calls: Calls = []
+    with seeded(0), examined(target.model, device) as subject:
+        for x, y in samples.blocks(batch_size):
+            x = as_inputs(x, threat, device)
+            subject.meet(x)
+            examples, (name, head) = (
+                attack.run(subject.quick, x, hard(y).to(device)),
+                called_layers(subject.model, x).popitem(),
+            )
+            with listening({name: Tap(name, head, calls, output=False)}):
+                subject.logits(examples)
+        features = torch.cat([inputs.flatten(1) for _, inputs in calls]).cpu().numpy()
+        points = TSNE(perplexity=min(30, (len(features) - 1) / 3), init="random", random_state=0).fit_transform(
+            features
+        )
+    return points, hard(samples.y).numpy()
+
+
+def _trained_on(run: Run) -> Samples:
+    return split(open_split(str(run.recipe.data), "train", run.data["shape"], run.data["classes"])[0], run.recipe)[0]
+
+
+def inspect_target(
+    target: Target, source: str, *, own_data: bool, out: Path | None, device: str | None, **options: Any
+) -> tuple[WeightStatistics, Path]:
+    """Write ``NAME.json`` and the page ``NAME.html``. A run's statistics are on its training data if ``own_data``."""
+    run, place, threat = Run.open(source) if is_run(source) else None, distributed.choose_device(device), target.threat
+    samples = _trained_on(run) if run and own_data else target.samples
+    statistics = weight_statistics(
+        target.model,
+        samples,
+        eps=threat.eps,
+        norm=threat.norm,
+        bounds=threat.bounds,
+        training_samples=len(samples),
+        device=place,
+        **options,
+    )
+    stem = f"statistics-{statistics.setup['estimator']}-{statistics.setup['weights_fingerprint'][:8]}"
+    path = (out or (run.folder if run else Path()) / stem).with_suffix(".json")
+    statistics.save(path)
+    history, report = (run.history(), best_report(run, target.label, threat)) if run else ([], None)
+    page = render_run_page(target.name, report, history, statistics, feature_map(target, place), target.class_names)
+    store.write_text(path.with_suffix(".html"), page)
+    return statistics, path

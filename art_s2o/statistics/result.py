@@ -1,0 +1,94 @@
+"""What ``weight_statistics`` returns."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from art_s2o import store, tables
+from art_s2o.statistics.bound import Score, Terms
+
+FORMAT_VERSION = 1
+_KIND = "art_s2o statistics"
+
+
+@dataclass
+class LayerStatistics:
+    """One layer on one kind of data.
+
+    The first six are the fields of :class:`art_s2o.statistics.kronecker.Norms`, and the next three those of
+    :class:`art_s2o.s2o.measures.Measures`.
+
+    Attributes:
+        shape: The weight as a matrix: outputs and inputs.
+        heat_map: The correlation between the weights of the first 48 inputs.
+        acceptance_rate: For the sampler, the share of its points that it kept.
+        noise_floor: For the sampler, the Frobenius norm that independent weights would have shown.
+    """
+
+    largest_eigenvalue: float
+    smallest_eigenvalue: float
+    log_determinant: float
+    frobenius: float
+    column: float
+    row: float
+    correlation: float
+    effective_rank: float
+    dead_units: int
+    shape: list[int]
+    heat_map: list[list[float]] = field(repr=False)
+    acceptance_rate: float | None = None
+    noise_floor: float | None = None
+
+
+@dataclass(repr=False)
+class WeightStatistics:
+    """``layers[name]["clean" or "adversarial"]``, and ``bound["none", "FGM", "PGM" or "WRM"]``."""
+
+    layers: dict[str, dict[str, LayerStatistics]]
+    bound: dict[str, Score]
+    terms: Terms | None
+    spectral_norms: dict[str, float]
+    setup: dict[str, Any]
+
+    def layer_rows(self) -> list[list[str]]:
+        sampled = self.setup["estimator"] == "sampling"
+        header = ["layer", "data", "weights", "correlation", "eff. rank", "dead", "max eig", "min eig", "ln det"]
+        rows = [[*header, "column", "row", "Frobenius", *(["noise floor", "accepted"] if sampled else [])]]
+        for name, streams in self.layers.items():
+            for stream, s in streams.items():
+                figures = (s.largest_eigenvalue, s.smallest_eigenvalue, s.log_determinant, s.column, s.row, s.frobenius)
+                row = [name, stream, f"{s.shape[0]}x{s.shape[1]}", f"{s.correlation:.3f}", f"{s.effective_rank:.1f}"]
+                extra = [f"{s.noise_floor:.4g}", f"{s.acceptance_rate:.0%}"] if sampled else []
+                rows.append([*row, str(s.dead_units), *(f"{figure:.4g}" for figure in figures), *extra])
+        return rows
+
+    def bound_rows(self) -> list[list[str]]:
+        rows = [["attack", "ln Phi", "ln score, independent", "ln score, correlated", ""]]
+        for attack, score in self.bound.items():
+            values = ["" if v is None else f"{v:.2f}" for v in (score.log_phi, score.independent, score.correlated)]
+            rows.append([attack, *values, f"not applicable: {score.not_applicable}" if score.not_applicable else ""])
+        return rows
+
+    def __str__(self) -> str:
+        setup = self.setup
+        return (
+            f"Weight correlation by the {setup['estimator']} estimator, {setup['samples']:,} samples, {setup['threat']}\n\n"
+            f"{tables.render(self.layer_rows())}\n\n"
+            f"Complexity score (its constants are unknown, so it certifies nothing)\n\n{tables.render(self.bound_rows())}"
+        )
+
+    def save(self, path: store.StrPath) -> None:
+        store.write_record(path, _KIND, FORMAT_VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, path: store.StrPath) -> "WeightStatistics":
+        record = store.read_record(path, _KIND, FORMAT_VERSION)
+        return cls(
+            {
+                name: {kind: LayerStatistics(**s) for kind, s in streams.items()}
+                for name, streams in record["layers"].items()
+            },
+            {attack: Score(**score) for attack, score in record["bound"].items()},
+            record["terms"] and Terms(**record["terms"]),
+            record["spectral_norms"],
+            record["setup"],
+        )
