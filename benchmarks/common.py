@@ -41,7 +41,9 @@ def publish(path: Path, rows: Sequence[Mapping[str, Any]], device: torch.device 
     """Print the rows as a Markdown table, and save them with the environment."""
     store.write_text(path, json.dumps({"environment": environment(device), "rows": rows}, indent=1) + "\n")
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    print(tables.render([columns, *([str(row.get(key, "")) for key in columns] for row in rows)], "markdown"))
+    print(
+        tables.render([columns, *([str(row.get(key, "")) for key in columns] for row in rows)], "markdown"), end="\n\n"
+    )
 
 
 def rounded(figures: Mapping[str, float], digits: int = 1) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from art_s2o.models.small import SmallCNN
 from art_s2o.models.wide_resnet import WideResNet
 
 
@@ -9,6 +10,13 @@ def residual(num_classes: int = 10) -> nn.Module:
     """WRN-16-1 with a strided first layer: 16 layers in 13 MFLOP."""
     model = WideResNet(16, 1, num_classes=num_classes)
     model.conv1.stride = (2, 2)
+    return model
+
+
+def bare_head(num_classes: int = 10) -> nn.Module:
+    """The small CNN with a bias in place of the BatchNorm before its head."""
+    model = SmallCNN(num_classes)
+    model.hidden = nn.Sequential(nn.Flatten(), nn.Linear(1536, model.linear.in_features), nn.ReLU(True))
     return model
 
 

@@ -24,6 +24,7 @@ from art_s2o.training.awp import perturbed_weights
 from art_s2o.training.compiling import Compiled
 from art_s2o.training.criterion import Criterion
 from art_s2o.training.objectives import Batch, Clean, Objective
+from art_s2o.training.recompute import recomputed_activations
 
 _FEWEST_CLEAN = 16
 
@@ -93,7 +94,7 @@ class Update:
         return torch.autocast(self.device.type, torch.bfloat16) if self.settings.amp else nullcontext()
 
     def _forward(self, x: Tensor) -> Tensor:
-        with self._autocast():
+        with self._autocast(), nullcontext() if self.settings.compile else recomputed_activations():
             return self._logits(self.model, x)
 
     def _examples(self, shard: Shard, total: int) -> _Examples:

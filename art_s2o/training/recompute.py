@@ -1,0 +1,44 @@
+"""Half the activation memory of a training pass, for one more cheap pass over each activation."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class _Kept(NamedTuple):
+    tensor: Tensor
+    version: int
+
+
+class _Dropped(NamedTuple):
+    norm: Any  # BatchNorm's node in the graph, which holds its input and the batch's statistics
+    bias: Tensor
+
+
+def _pack(tensor: Tensor) -> _Kept | _Dropped:
+    node = tensor.grad_fn
+    norm: Any = node.next_functions[0][0] if node is not None and node.name() == "ReluBackward0" else None
+    if norm is not None and norm.name() == "NativeBatchNormBackward0" and norm._saved_training:
+        bias = getattr(norm.next_functions[2][0], "variable", None)
+        if bias is not None:
+            return _Dropped(norm, bias)
+    return _Kept(tensor.detach(), tensor._version)
+
+
+@torch.no_grad()
+def _unpack(saved: _Kept | _Dropped) -> Tensor:
+    if isinstance(saved, _Kept):
+        if saved.tensor._version != saved.version:  # autograd leaves this check to the hooks
+            raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
+        return saved.tensor
+    norm = saved.norm
+    mean, variance = norm._saved_result1, norm._saved_result2.pow(-2)
+    return torch.native_batch_norm(norm._saved_input, norm._saved_weight, saved.bias, mean, variance, False, 0, 0)[
+        0
+    ].relu_()
+
+
+def recomputed_activations() -> torch.autograd.graph.saved_tensors_hooks:
+    """In this block, the output of a ReLU after a BatchNorm is not kept: the backward pass computes it again."""
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)

@@ -1,0 +1,153 @@
+"""Training speed beside ART's trainers and a torchattacks loop: the same model, batch and ten attack steps.
+
+Ours runs through the ART trainer's fit. The contestants take turns, one epoch each per round, after an untimed first
+epoch. That epoch gives the peak of tensor memory, and its extra time is what compiling and warming up cost.
+"""
+
+import contextlib
+import gc
+import io
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from art_s2o import distributed
+from art_s2o.models import create_model
+from benchmarks import common
+from benchmarks.contestants import CONTESTANTS, Epoch, Task
+
+
+class Size(NamedTuple):
+    batch_size: int
+    batches: int
+    contestants: Sequence[str]
+
+
+_PGD = ("PGD + S²O", "ART Madry", "PGD", "torchattacks loop")
+_CPU = (*_PGD, "TRADES + S²O", "ART TRADES", "TRADES-AWP + S²O", "ART AWP")
+_GPU = ("PGD + S²O", "ART Madry", "torchattacks loop", "hand-tuned loop")
+SIZES = {
+    "cpu": {
+        "small_cnn": Size(128, 12, (*_CPU, "PGD + S²O, bfloat16")),
+        "preact_resnet18": Size(64, 1, (*_CPU, "PGD + S²O, bfloat16")),
+        "vit_tiny_patch16_224": Size(64, 2, _PGD),
+    },
+    "cuda": {
+        "preact_resnet18": Size(128, 20, (*_GPU, "PGD")),
+        "small_cnn": Size(128, 20, _GPU),
+        "vit_tiny_patch16_224": Size(128, 5, _GPU),
+        "wrn_34_10": Size(128, 3, _GPU),
+    },
+}
+PAIRS = [
+    ("PGD + S²O", "ART Madry"),
+    ("TRADES + S²O", "ART TRADES"),
+    ("TRADES-AWP + S²O", "ART AWP"),
+    ("PGD", "torchattacks loop"),
+    ("PGD + S²O", "torchattacks loop"),
+    ("PGD + S²O", "hand-tuned loop"),
+    ("PGD + S²O, bfloat16", "ART Madry"),
+    ("PGD", "PGD + S²O"),
+]
+
+
+def timed(epoch: Epoch, device: torch.device) -> float:
+    wait: Callable[[], None] = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    with contextlib.redirect_stderr(io.StringIO()):  # ART's progress bars have no switch
+        wait()
+        start = time.perf_counter()
+        epoch()
+        wait()
+    return time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def peak_memory(device: torch.device) -> Iterator[list[int]]:
+    """The most bytes of tensors that the block held at once."""
+    peak: list[int] = []
+    gc.collect()
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        yield peak
+        peak.append(torch.cuda.max_memory_allocated() - before)
+        return
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        yield peak
+    events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
+    peak.append(max(accumulate(event.nbytes() for event in events)))
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def contest(name: str, size: Size, rounds: int, device: torch.device) -> tuple[list[Any], list[Any]]:
+    torch.manual_seed(0)
+    random, count = np.random.default_rng(0), size.batch_size * size.batches
+    model = create_model(name, 10, input_shape=(3, 32, 32), **({"patch_size": 8} if "vit" in name else {}))
+    task = Task(model, random.random((count, 3, 32, 32), np.float32), random.integers(10, size=count), size[0], device)
+    epochs, first, memory, rows = {}, {}, {}, []
+    for contestant in size.contestants:
+        try:
+            with peak_memory(device) as memory[contestant]:
+                epochs[contestant] = CONTESTANTS[contestant](task)
+                first[contestant] = timed(epochs[contestant], device)
+        except ImportError as error:
+            rows.append({"model": name, "contestant": contestant, "images per second": f"missing: {error.name}"})
+    times: dict[str, list[float]] = {contestant: [] for contestant in epochs}
+    for number in range(rounds):
+        for contestant in list(epochs)[:: -1 if number % 2 else 1]:
+            times[contestant].append(timed(epochs[contestant], device))
+    rows += [
+        {
+            "model": name,
+            "contestant": contestant,
+            "batch": size.batch_size,
+            "images per second": spread([count / value for value in seconds], 1),
+            "first epoch's extra seconds": round(first[contestant] - statistics.median(seconds), 1),
+            "peak MB": round(memory[contestant][0] / 1e6),
+        }
+        for contestant, seconds in times.items()
+    ]
+    ratios = [
+        {
+            "model": name,
+            "ours": ours,
+            "against": other,
+            "times faster": spread([b / a for a, b in zip(times[ours], times[other], strict=True)], 2),
+            "memory ratio": round(memory[ours][0] / memory[other][0], 2),
+        }
+        for ours, other in PAIRS
+        if ours in times and other in times
+    ]
+    return rows, ratios
+
+
+def main() -> None:
+    parser = common.parser(__doc__, data=False)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--models", nargs="+", choices=SIZES["cuda"])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    torch.backends.cudnn.benchmark = True
+    warnings.filterwarnings("ignore", "accuracy is still at chance")  # the labels are random
+    device, rows, ratios = distributed.choose_device(options.device), [], []
+    for name in options.models or SIZES[device.type]:
+        if name not in SIZES[device.type]:
+            parser.error(f"{name} is timed on a GPU only")
+        more_rows, more_ratios = contest(name, SIZES[device.type][name], options.rounds, device)
+        rows, ratios = rows + more_rows, ratios + more_ratios
+    common.publish(options.results / f"speed_{device.type}.json", rows, device)
+    common.publish(options.results / f"speed_{device.type}_ratios.json", ratios, device)
+
+
+if __name__ == "__main__":
+    main()
