@@ -42,8 +42,10 @@ class Training(BaseModel):
     """A variant of laplace: decay, damping, centre, log_determinant, output_factor."""
     alpha_warmup: Amount = 0
     """Epochs over which alpha grows from zero."""
-    clean_share: Annotated[float, Field(gt=0, le=1)] = 0.25
+    clean_share: Annotated[float, Field(gt=0, le=1)] = 0.5
     """Share of the batch in the clean pass that laplace adds to a method without one."""
+    clean_interval: Count = 4
+    """Updates between those clean passes."""
     awp: bool = False
     """Adversarial weight perturbation."""
     awp_gamma: Amount | None = None
@@ -62,6 +64,10 @@ class Training(BaseModel):
     """bfloat16 autocast. Recipes turn it on for CUDA."""
     compile: bool | None = False
     """torch.compile, with CUDA graphs on a GPU. Recipes turn it on for CUDA."""
+    attack_amp: bool = True
+    """On a CPU that has bfloat16, run the inner attack's passes in it where that proves as good."""
+    shortcuts: bool = True
+    """Channels-last input, folded BatchNorm and attack_amp. Off, training takes the plain path."""
     validation_interval: Count = 1
     """Epochs between robust validations; the last epoch always has one."""
     validation_size: Annotated[int, Field(ge=0)] | None = 1000

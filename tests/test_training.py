@@ -436,7 +436,7 @@ def test_the_shortcuts_reach_the_plain_attacks_loss(trained):
     model, x, y = trained
     adversary = fit(copy.deepcopy(model), max_iter=10)._loop.update.adversary
     with frozen(model):
-        adversary.prepare(model, x)
+        adversary.prepare(model, x, y)
         assert adversary.model.folds
         ours = adversary.perturb(adversary.model.arrange(x), y, start=x)
     theirs = torchattacks.PGD(model, 0.05, 0.0125, 10, random_start=False)(x, y)

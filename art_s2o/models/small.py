@@ -29,7 +29,7 @@ class SmallCNN(nn.Module):
             ]
             in_chans = out_chans
         self.convolutions = nn.Sequential(*layers)
-        self.pool = nn.AdaptiveAvgPool2d(4)
+        self.pool = nn.Identity() if img_size == 4 else nn.AdaptiveAvgPool2d(4)
         self.hidden = nn.Sequential(
             nn.Flatten(), nn.Linear(16 * in_chans, features, bias=False), nn.BatchNorm1d(features), nn.ReLU(True)
         )

@@ -1,6 +1,6 @@
 """What every part does to a network, whoever built it. Needs torch alone."""
 
-from art_s2o.network.modes import device_of, frozen, frozen_statistics, training
+from art_s2o.network.modes import autocast, device_of, frozen, frozen_statistics, training
 from art_s2o.network.prepared import Prepared
 from art_s2o.network.weights import fingerprint, load_weights
 from art_s2o.network.wrappers import Forward, Normalized, as_logits, count_classes, split_normalization, unwrap
@@ -10,6 +10,7 @@ __all__ = [
     "Normalized",
     "Prepared",
     "as_logits",
+    "autocast",
     "count_classes",
     "device_of",
     "fingerprint",

@@ -1,8 +1,9 @@
 """Changes to a module's mode that last for one block, even if it raises."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,11 @@ from torch import nn
 
 def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
+
+
+def autocast(device: torch.device, enabled: bool = True) -> AbstractContextManager[Any]:
+    """bfloat16, without the cache of casts, which would keep every point that an attack visits."""
+    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if enabled else nullcontext()
 
 
 @contextmanager

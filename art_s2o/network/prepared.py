@@ -2,6 +2,7 @@
 
 import copy
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -10,6 +11,21 @@ from art_s2o.network.wrappers import Forward, as_logits
 from art_s2o.randomness import seeded
 
 _FOLDABLE = {(nn.Conv2d, nn.BatchNorm2d), (nn.Conv1d, nn.BatchNorm1d), (nn.Linear, nn.BatchNorm1d)}
+
+
+class _Scaled(nn.Module):
+    """A BatchNorm in eval mode as a scale and a shift, whose backward pass is one product."""
+
+    def __init__(self, norm: nn.BatchNorm2d) -> None:
+        super().__init__()
+        self.sources = (norm,)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        self.scale, self.shift = (term[:, None, None] for term in scale_and_shift(*self.sources))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.shift.to(x.dtype), x, self.scale.to(x.dtype))
 
 
 class _Folded(nn.Module):
@@ -27,48 +43,44 @@ class _Folded(nn.Module):
     @torch.no_grad()
     def refresh(self) -> None:
         layer, norm = self.sources
-        assert norm.running_var is not None
-        assert norm.running_mean is not None
         assert self.layer.bias is not None
-        scale = (norm.running_var + norm.eps).rsqrt()
-        if norm.weight is not None:
-            scale = scale * norm.weight
-        shift = scale * (-norm.running_mean if layer.bias is None else layer.bias - norm.running_mean)
+        scale, shift = scale_and_shift(norm)
         torch.mul(layer.weight, scale.reshape(-1, *[1] * (layer.weight.ndim - 1)), out=self.layer.weight)
-        self.layer.bias.copy_(shift if norm.bias is None else shift + norm.bias)
+        self.layer.bias.copy_(shift if layer.bias is None else shift + scale * layer.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layer(x)
 
 
-class _PoolIfNeeded(nn.AdaptiveAvgPool2d):
-    """Pooling to the size that the input has already is a slow copy, forward and backward."""
+def scale_and_shift(norm: nn.modules.batchnorm._BatchNorm) -> tuple[Tensor, Tensor]:
+    """What a BatchNorm does to each channel in eval mode."""
+    assert norm.running_var is not None
+    assert norm.running_mean is not None
+    scale = (norm.running_var + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
+    return scale, (0 if norm.bias is None else norm.bias) - scale * norm.running_mean
 
-    def forward(self, x: Tensor) -> Tensor:
-        return (
-            x if self.output_size in (x.shape[-2:], x.shape[-1]) and x.shape[-2] == x.shape[-1] else super().forward(x)
-        )
 
-
-def _fold(model: nn.Module, channels_last: bool) -> tuple[nn.Module, list[_Folded]]:
+def _fold(model: nn.Module, channels_last: bool) -> tuple[nn.Module, list[_Folded | _Scaled]]:
     # Tracing runs the user's forward, which may store things on its module: trace a twin that shares the tensors.
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
-    traced, folded = fx.symbolic_trace(twin), []
-    modules = dict(traced.named_modules())
-    for name, module in modules.items():
-        if type(module) is nn.AdaptiveAvgPool2d:
-            traced.set_submodule(name, _PoolIfNeeded(module.output_size))
+    traced, folded = fx.symbolic_trace(twin), list[_Folded | _Scaled]()
+    modules: dict[Any, Any] = dict(traced.named_modules())
     for node in list(traced.graph.nodes):
-        source = node.args[0] if node.op == "call_module" and node.args else None
-        if not (isinstance(source, fx.Node) and source.op == "call_module" and len(source.users) == 1):
+        norm = modules[node.target] if node.op == "call_module" and node.args else None
+        if norm is None or not getattr(norm, "track_running_stats", False):
             continue
-        layer, norm = modules.get(str(source.target)), modules[node.target]
-        if layer is not None and (type(layer), type(norm)) in _FOLDABLE and norm.track_running_stats:
+        source, name = node.args[0], f"folded_{len(folded)}"
+        layer: Any = modules.get(source.target) if source.op == "call_module" and len(source.users) == 1 else None
+        if (type(layer), type(norm)) in _FOLDABLE:
             folded.append(_Folded(layer, norm, channels_last))
-            source.target = f"folded_{len(folded)}"
-            traced.add_module(source.target, folded[-1])
+            traced.add_module(name, folded[-1])
+            source.target = name
             node.replace_all_uses_with(source)
             traced.graph.erase_node(node)
+        elif type(norm) is nn.BatchNorm2d:
+            folded.append(_Scaled(norm))
+            traced.add_module(name, folded[-1])
+            node.target = name
     traced.recompile()
     return traced, folded
 
@@ -91,7 +103,7 @@ class Prepared:
 
     def __init__(self, model: nn.Module, example: Tensor, *, channels_last: bool = True, fold: bool = True) -> None:
         self._module = model
-        self._folded: list[_Folded] = []
+        self._folded: list[_Folded | _Scaled] = []
         self.channels_last = False
         channels_last &= example.ndim == 4 and any(isinstance(module, nn.Conv2d) for module in model.modules())
         fold &= any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from art_s2o.attacks import Attack, descent
 from art_s2o.attacks.losses import Loss, cross_entropy
-from art_s2o.network import Prepared
+from art_s2o.network import Prepared, autocast
 from art_s2o.settings import Training
 from art_s2o.threat import Ball, ThreatModel
+from art_s2o.training import cpu
 from art_s2o.training.compiling import Compiled
 
 
@@ -24,12 +25,22 @@ class Adversary:
         self.scale = 1.0
         self._compile = bool(settings.compile)
         self._step = Compiled(descent.step, _same_step, "attack step") if self._compile else descent.step
+        self._settings = settings
+        self._gradient: descent.Gradient = descent.input_gradient
+        self.bfloat16 = False
         self.model: Prepared
 
-    def prepare(self, model: nn.Module, example: Tensor) -> None:
+    def prepare(self, model: nn.Module, x: Tensor, y: Tensor, keep_precision: bool = False) -> None:
         """Probe the shortcuts on the present weights. Compiled code fuses BatchNorm itself, and is kept."""
+        shortcuts = self._settings.shortcuts
         if not (self._compile and hasattr(self, "model")):
-            self.model = Prepared(model, example, fold=not self._compile)
+            self.model = Prepared(model, x, channels_last=shortcuts, fold=shortcuts and not self._compile)
+        if x.device.type != "cpu" or self._compile or not shortcuts:
+            return
+        activation = cpu.largest_activation(self.model, x)
+        self._gradient = cpu.in_pieces(activation)
+        if not keep_precision:
+            self.bfloat16 = self._settings.attack_amp and cpu.suits_bfloat16(self.model, activation, self.threat, x, y)
 
     def ball(self, x: Tensor, scale: float = 1.0) -> Ball:
         return self.threat.around(x, scale * self.scale)
@@ -38,7 +49,8 @@ class Adversary:
         return [self.step_share or default or descent.default_step(steps)] * steps
 
     def ascend(self, loss: Loss, target: Tensor, ball: Ball, start: Tensor, sizes: Sequence[float]) -> Tensor:
-        return descent.descend(self.model, loss, target, ball, start, sizes, take_step=self._step)
+        with autocast(start.device, self.bfloat16):
+            return descent.descend(self.model, loss, target, ball, start, sizes, gradient=self._gradient, take_step=self._step)
 
     def perturb(self, x: Tensor, y: Tensor, *, start: Tensor | None = None) -> Tensor:
         """The attack that the user passed, kept within the threat model; else PGD on cross-entropy."""

@@ -170,7 +170,7 @@ class Loop:
             first = group[0]
             if index == 0:
                 with seeded(self.seed):
-                    self.update.prepare(first.x, first.target)
+                    self.update.prepare(first.x, first.target, keep_precision=progress.batches_done > 0)
             if sum(len(y) for _, y in progress.probe) < _PROBE_SIZE:
                 progress.probe += distributed.gather((first.x.cpu().contiguous(), hard(first.target).cpu()))
             done = progress.batches_done + len(group)
@@ -278,6 +278,7 @@ class Loop:
             "optimizer": self.update.optimizer.state_dict(),
             "s2o": self.update.s2o.state_dict(),
             "updates": self.update.count,
+            "attack_bfloat16": self.update.adversary.bfloat16,
             "progress": dict(vars(self.progress)),
         }
 
@@ -287,5 +288,5 @@ class Loop:
             self.result.load_state_dict(state["average"])
         self.update.optimizer.load_state_dict(state["optimizer"])
         self.update.s2o.load_state_dict(state["s2o"])
-        self.update.count = state["updates"]
+        self.update.count, self.update.adversary.bfloat16 = state["updates"], state["attack_bfloat16"]
         self.progress = Progress(**state["progress"])

@@ -15,7 +15,7 @@ from art_s2o.attacks.descent import input_gradient
 from art_s2o.attacks.losses import margin
 from art_s2o.data.arrays import hard, soft
 from art_s2o.data.batches import Shard
-from art_s2o.network import Forward, as_logits, count_classes, device_of, frozen, frozen_statistics
+from art_s2o.network import Forward, as_logits, autocast, count_classes, device_of, frozen, frozen_statistics
 from art_s2o.s2o import S2ORegularizer
 from art_s2o.settings import Training
 from art_s2o.threat import ThreatModel
@@ -73,12 +73,12 @@ class Update:
         graphs = settings.accumulate == 1 and not settings.awp and not (self.s2o.alpha or objective.uses_clean_logits)
         self._logits = Compiled(_logits, None, "training pass", graphs) if settings.compile else _logits
 
-    def prepare(self, x: Tensor, target: Tensor) -> None:
+    def prepare(self, x: Tensor, target: Tensor, keep_precision: bool = False) -> None:
         """Check the model against a batch, and probe the fast paths."""
         with frozen(self.model):
             if (classes := count_classes(self.model, x)) != self.adversary.num_classes:
                 raise ValueError(f"the model has {classes} outputs, but there are {self.adversary.num_classes} classes")
-            self.adversary.prepare(self.model, x)
+            self.adversary.prepare(self.model, x, hard(target), keep_precision)
             if self.count == 0 and not isinstance(self.objective, Clean):
                 self._check_gradient(x[:4], hard(target[:4]))
 
@@ -91,7 +91,7 @@ class Update:
             )
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16) if self.settings.amp else nullcontext()
+        return autocast(self.device, bool(self.settings.amp))
 
     def _forward(self, x: Tensor) -> Tensor:
         with self._autocast(), nullcontext() if self.settings.compile else recomputed_activations():
@@ -122,11 +122,13 @@ class Update:
             yield examples.share * (fit + consistency)
 
     def _clean_penalty(self, examples: _Examples) -> Tensor:
-        """The clean half of ``laplace``, on part of the batch. Its graph is freed before the adversarial pass."""
+        """The clean half of ``laplace``, on part of every few batches, and weighted to make up for the others."""
+        if self.count % self.settings.clean_interval:
+            return torch.zeros((), device=self.device)
         size = max(_FEWEST_CLEAN, math.ceil(self.settings.clean_share * len(examples.x)))
         with frozen_statistics(self.model), self.s2o.record():
             self._forward(examples.x[:size])
-        penalty = self.s2o.penalty(stream="clean")
+        penalty = self.settings.clean_interval * self.s2o.penalty(stream="clean")
         (examples.share * self.s2o.alpha * penalty / 2).backward()
         return penalty.detach()
 
