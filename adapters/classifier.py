@@ -24,7 +24,8 @@ class Defended(nn.Module):
         self.net, self.defence = net, defence
 
     def extra_repr(self) -> str:
-        return f"{type(self.defence).__name__}({ {name: getattr(self.defence, name, None) for name in self.defence.params} })"
+        options = {name: getattr(self.defence, name, None) for name in self.defence.params}
+        return f"{type(self.defence).__name__}({options})"
 
     def forward(self, x: Tensor) -> Any:
         if self.defence.apply_fit if self.training else self.defence.apply_predict:

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from art_s2o.evaluation import Report, evaluate, transfer
+    from art_s2o.evaluation import Report, evaluate_ensemble
+    from art_s2o.evaluation.evaluate import evaluate
+    from art_s2o.evaluation.transfer import transfer
     from art_s2o.export import export_robustbench, export_timm
+    from art_s2o.network import Ensemble
     from art_s2o.runs.folder import load_model
     from art_s2o.s2o import S2OCriterion, S2ORegularizer
     from art_s2o.statistics import weight_statistics
@@ -15,10 +18,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AdversarialTrainerS2O",
+    "Ensemble",
     "Report",
     "S2OCriterion",
     "S2ORegularizer",
     "evaluate",
+    "evaluate_ensemble",
     "export_robustbench",
     "export_timm",
     "load_model",
@@ -28,10 +33,12 @@ __all__ = [
 
 _HOMES = {
     "AdversarialTrainerS2O": "trainer",
+    "Ensemble": "network",
     "Report": "evaluation",
     "S2OCriterion": "s2o",
     "S2ORegularizer": "s2o",
     "evaluate": "evaluation",
+    "evaluate_ensemble": "evaluation",
     "export_robustbench": "export",
     "export_timm": "export",
     "load_model": "runs.folder",

@@ -1,6 +1,8 @@
 """The ``art-s2o`` command. It parses and prints; torch is loaded only once there is work to do."""
 
 import os
+import shlex
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,7 +15,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from art_s2o import __version__, recipes
 from art_s2o.errors import NonFiniteLoss
-from art_s2o.settings import Recipe
+from art_s2o.settings import Recipe, Search
 
 app = App(
     name="art-s2o",
@@ -55,6 +57,13 @@ def _duration(seconds: float) -> str:
     return f"{seconds / (size or 1):.0f} {unit}"
 
 
+def _given(changes: Recipe | None) -> dict[str, Any]:
+    fields = {} if changes is None else changes.model_dump(exclude_unset=True)
+    if "model_args" in fields:
+        fields["model_args"] = {key: yaml.safe_load(str(value)) for key, value in fields["model_args"].items()}
+    return fields
+
+
 @app.command(help_epilogue=f"Recipes: {', '.join(recipes.names())}.")
 def train(
     recipe: str,
@@ -77,10 +86,7 @@ def train(
         tensorboard: Also log to the folder tensorboard in the run.
         progress: Show a progress bar.
     """
-    fields = {} if changes is None else changes.model_dump(exclude_unset=True)
-    if "model_args" in fields:
-        fields["model_args"] = {key: yaml.safe_load(str(value)) for key, value in fields["model_args"].items()}
-    settings = recipes.load_recipe(recipe, **fields)
+    settings = recipes.load_recipe(recipe, **_given(changes))
     if out is None and not dry_run:
         raise ValueError("give the run folder with --out")
     from art_s2o.runs import train as job
@@ -94,9 +100,8 @@ def train(
         return
     callbacks = [TensorBoard(out / "tensorboard")] if tensorboard else []
     history = job.train(settings, out, device=device, callbacks=callbacks, progress=progress).history()
-    _say(
-        f"{len(history)} epochs in {_duration(sum(record['seconds'] for record in history))}. {history[-1].get('stopped', '')}".strip()
-    )
+    duration = _duration(sum(record["seconds"] for record in history))
+    _say(f"{len(history)} epochs in {duration}. {history[-1].get('stopped', '')}".strip())
     if validated := [record for record in history if "validation_robust_accuracy" in record]:
         best = max(
             validated, key=lambda record: (record["validation_robust_accuracy"], record["validation_clean_accuracy"])
@@ -105,7 +110,7 @@ def train(
             f"Best on held-out training data: epoch {best['epoch']}, {best['validation_clean_accuracy']:.1%} clean, "
             f"{best['validation_robust_accuracy']:.1%} under PGD-{settings.validation_steps}."
         )
-    _say(f"Next: art-s2o evaluate {out}")
+    _say(f"Next: art-s2o evaluate {shlex.quote(str(out))}")
 
 
 @app.command
@@ -122,6 +127,7 @@ def evaluate(
     out: Path | None = None,
     curve: bool = True,
     examples: Path | None = None,
+    sources: list[Path] | None = None,
     transfer: list[Path] | None = None,
     batch_size: int = 256,
     device: str | None = None,
@@ -141,6 +147,7 @@ def evaluate(
         out: The report's path; in the run's reports folder, else here, if not given.
         curve: Also measure accuracy against eps.
         examples: Save the adversarial examples to this .npz file.
+        sources: Separately trained runs. Add black-box accuracy against examples made on them to the report.
         transfer: Other runs. Print the black-box transfer table between all, in place of a report.
         batch_size: Samples per pass.
         device: cpu, cuda or cuda:N; the GPU if there is one.
@@ -162,7 +169,9 @@ def evaluate(
             _say(job.transfer_between(target, transfer, attack, device, batch_size=batch_size, seed=seed))
         return
     options: dict[str, Any] = {"device": device, "batch_size": batch_size, "seed": seed, "curve": curve}
-    report, path = job.evaluate_target(target, attacks or ["fast"], out=out, examples=examples, **options)
+    report, path = job.evaluate_target(
+        target, attacks or ["fast"], out=out, examples=examples, sources=sources or (), **options
+    )
     _say(f"{report}\n\nReport: {path}\nPage:   {path.with_suffix('.html')}")
 
 
@@ -312,7 +321,33 @@ def compare(
     _say(comparison.table(format))
 
 
+@app.command(help_epilogue=f"Recipes: {', '.join(recipes.names(searches=True))}.")
+def search(
+    recipe: str,
+    /,
+    *,
+    out: Path,
+    device: str | None = None,
+    progress: bool = True,
+    changes: Annotated[Search | None, Parameter(name="*")] = None,
+) -> None:
+    """Search the RobNet space for a robust architecture. The same command resumes it.
+
+    Args:
+        recipe: A search recipe's name or a YAML file. Every flag below replaces one of its fields.
+        out: The search's folder.
+        device: cpu, cuda or cuda:N; the GPU if there is one.
+        progress: Show progress bars.
+    """
+    settings = recipes.load_search(recipe, **_given(changes))
+    from art_s2o.search import search as run_search
+
+    result = run_search(settings, out, device=device, progress=progress)
+    _say(f"{result}\n\nPage: {out / 'search.html'}\nNext: art-s2o train RECIPE --model {result.ranked[0].model}")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
@@ -323,4 +358,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("art-s2o: stopped; the same command goes on from what was saved", file=sys.stderr)
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
     return 0

@@ -60,6 +60,16 @@ class Training(BaseModel):
     """Batches per update."""
     clip_grad: Annotated[float, Field(gt=0)] | None = None
     """Largest L2 norm of the gradient."""
+    spectral_limit: Annotated[float, Field(gt=0)] | None = None
+    """Clip the singular values of every convolution and dense layer to this."""
+    spectral_interval: Count = 5
+    """Updates between clippings."""
+    lotos: Amount = 0
+    """Weight of the LOTOS penalty between an ensemble's members; its authors use 0.05."""
+    lotos_k: Count = 1
+    """Singular vectors per layer in that penalty."""
+    lotos_mal: Amount = 0.8
+    """Length that a layer may give another member's top direction free of charge."""
     amp: bool | None = False
     """bfloat16 autocast. Recipes turn it on for CUDA."""
     compile: bool | None = False
@@ -67,7 +77,7 @@ class Training(BaseModel):
     attack_amp: bool = True
     """On a CPU that has bfloat16, run the inner attack's passes in it where that proves as good."""
     shortcuts: bool = True
-    """Channels-last input, folded BatchNorm and attack_amp. Off, training takes the plain path."""
+    """Channels-last input, folded BatchNorm, recomputed activations and attack_amp; off is the plain path."""
     validation_interval: Count = 1
     """Epochs between robust validations; the last epoch always has one."""
     validation_size: Annotated[int, Field(ge=0)] | None = 1000
@@ -108,7 +118,9 @@ class Recipe(Training):
     bounds: tuple[float, float] = (0, 1)
     """Lowest and highest valid input."""
     model: str = "preact_resnet18"
-    """preact_resnet18, wrn_DEPTH_WIDTH[_silu], small_cnn, mlp, a timm name or module:factory."""
+    """preact_resnet18, wrn_DEPTH_WIDTH[_silu], small_cnn, mlp, a RobNet, a timm name, module:factory, or A+B."""
+    members: Count = 1
+    """Train an ensemble of this many of the model."""
     model_args: dict[str, Any] = {}
     """Arguments of the architecture, as in --model-args.width 32."""
     pretrained: bool = False
@@ -157,3 +169,30 @@ class Recipe(Training):
     """torch.compile, with CUDA graphs on a GPU; on for CUDA if not given."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Seed of everything random."""
+
+
+class Search(Recipe):
+    """An architecture search. The fields of a recipe train the supernet, and then each candidate briefly."""
+
+    model: str = "robnet_36_20_supernet"
+    """robnet_WIDTH_DEPTH_supernet, or robnet_WIDTH_DEPTH_sSTRIDE_supernet for a strided stem."""
+    cells: Literal["shared", "free"] = "shared"
+    """Whether all cells of a candidate are alike."""
+    budget: Literal["any", "small", "medium", "large"] = "any"
+    """Convolutions per cell: up to 7, 8 to 10, or 11 and more."""
+    max_parameters: Count | None = None
+    """Most parameters of a candidate."""
+    candidates: Annotated[int, Field(ge=1, le=100_000)] = 1000
+    """Architectures drawn."""
+    keep: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Share of them, by lowest FSP distance, that is fine-tuned and ranked."""
+    recalibration_size: Annotated[int, Field(ge=2)] = 1024
+    """Samples that a candidate's BatchNorm statistics are taken on."""
+    fsp_size: Count = 256
+    """Samples that its FSP distance is measured on."""
+    finetune_size: Annotated[int, Field(ge=2)] | None = None
+    """Samples that it is fine-tuned on; all if not given."""
+    finetune_epochs: Count = 3
+    """Passes over those."""
+    finetune_lr: Annotated[float, Field(gt=0)] = 0.01
+    """Peak learning rate of the fine-tuning."""

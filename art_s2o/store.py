@@ -58,6 +58,13 @@ def staged(folder: StrPath) -> Iterator[Path]:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def check_free(folder: Path, marker: str, what: str) -> None:
+    """Raise unless ``folder`` is new, empty, or ours by its file ``marker``."""
+    foreign = any(not path.name.startswith(".") for path in folder.glob("*")) and not (folder / marker).is_file()
+    if foreign or folder.is_file():
+        raise ValueError(f"{folder} is neither empty nor {what}; use another --out")
+
+
 @contextmanager
 def locked(folder: Path, active: bool = True) -> Iterator[None]:
     """Hold the only right to write in ``folder``, and clear what a killed writer left. A kill releases the lock."""

@@ -1,6 +1,7 @@
 """What the benchmarks share: where they work, what they ran on, and where results go."""
 
 import argparse
+import hashlib
 import json
 import platform
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from art_s2o import store, tables
+from art_s2o.settings import Recipe
 from art_s2o.versions import package_versions
 
 HERE = Path(__file__).parent
@@ -44,6 +46,12 @@ def publish(path: Path, rows: Sequence[Mapping[str, Any]], device: torch.device 
     print(
         tables.render([columns, *([str(row.get(key, "")) for key in columns] for row in rows)], "markdown"), end="\n\n"
     )
+
+
+def key(recipe: Recipe, *more: object) -> str:
+    """A folder name that changes with the settings, wherever the data lie."""
+    text = recipe.model_dump_json(exclude={"data"}, exclude_defaults=True) + repr(more)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def rounded(figures: Mapping[str, float], digits: int = 1) -> dict[str, float]:

@@ -6,7 +6,6 @@ are then trained on other seeds and reported on the second. Each run chooses its
 At the paper's size, on a GPU:  --recipe paper-at --train-size 45000 --device cuda
 """
 
-import hashlib
 import math
 import statistics
 from argparse import Namespace
@@ -22,9 +21,9 @@ from art_s2o import distributed, evaluate, load_model, store
 from art_s2o.data.samples import Samples
 from art_s2o.data.sources import open_split
 from art_s2o.models import create_model
+from art_s2o.network.layers import called_layers
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.train import split, train
-from art_s2o.s2o.layers import called_layers
 from art_s2o.settings import Recipe
 from art_s2o.threat import ThreatModel
 from art_s2o.training import monitor
@@ -79,12 +78,7 @@ class Study:
     def figures(self, held_out: Samples, **changes: Any) -> Figures:
         """Train one run and score it, unless that is done."""
         recipe = self.recipe(**changes)
-        key = (
-            recipe.model_dump_json(exclude={"data"}, exclude_defaults=True)
-            + str(self.options.train_size)
-            + held_out.fingerprint()
-        )
-        folder = self.work / hashlib.sha256(key.encode()).hexdigest()[:12]
+        folder = self.work / common.key(recipe, self.options.train_size, held_out.fingerprint())
         if not (folder / "figures.json").exists():
             run = train(recipe, folder, device=self.device, progress=False)
             figures = self._score(folder, recipe, held_out) | {"seconds": sum(r["seconds"] for r in run.history())}

@@ -2,9 +2,10 @@
 
 Both train the small CNN on the same CIFAR-10 images, with random flips, Nesterov momentum and a one-cycle schedule
 stepped at every batch. ART's attack gets the whole batch at once. Robust accuracy is the fast suite's, on the test
-set. Times are CPU seconds of training; loading the data is left out.
+set. Times are CPU seconds; ours include loading the data, validation and checkpoints, and ART's do not.
 """
 
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from art_s2o.threat import ThreatModel
 from benchmarks import common
 
 ART_EPOCHS = 10
+ARMS: dict[str, dict[str, Any]] = {"quick": {}, "bfloat16": {"amp": True}, "no shortcuts": {"shortcuts": False}}
 
 
 class _Epoch(DataGenerator):
@@ -77,16 +79,20 @@ def art_run(data: str, seed: int, work: Path) -> tuple[nn.Module, float]:
     return model, sum(seconds)
 
 
-def quick_run(data: str, seed: int, work: Path, amp: bool) -> tuple[nn.Module, float]:
-    folder = work / f"quick-{'bfloat16' if amp else 'float32'}-{seed}"
-    run = train(load_recipe("quick", data=data, seed=seed, amp=amp), folder, device="cpu", progress=False)
-    return load_model(folder, "last"), sum(record["seconds"] for record in run.history())
+def quick_run(data: str, seed: int, work: Path, **changes: Any) -> tuple[nn.Module, float]:
+    recipe, clock = load_recipe("quick", data=data, seed=seed, **changes), time.process_time()
+    folder = work / f"quick-{common.key(recipe)}"
+    if not (timing := folder / "seconds.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)  # an unfinished run would not be timed whole
+        train(recipe, folder, device="cpu", progress=False)
+        store.write_text(timing, str(time.process_time() - clock))
+    return load_model(folder, "last"), store.read_json(timing)
 
 
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--arms", nargs="+", choices=("art", "float32", "bfloat16"), default=["art", "float32"])
+    parser.add_argument("--arms", nargs="+", choices=("art", *ARMS), default=["art", *ARMS])
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     work, test, rows = options.work / "time_to_robustness", open_split(options.data, "test")[0], []
@@ -95,7 +101,7 @@ def main() -> None:
             if arm == "art":
                 name, (model, seconds) = "ART, 10 epochs of PGD-10", art_run(options.data, seed, work)
             else:
-                name, (model, seconds) = f"quick, {arm}", quick_run(options.data, seed, work, arm == "bfloat16")
+                name, (model, seconds) = arm, quick_run(options.data, seed, work, **ARMS[arm])
             report = evaluate(model, test, eps="8/255", keep_adversarial=False, state=work / "verdicts")
             accuracies = {"clean": 100 * report.clean_accuracy, "robust": 100 * report.robust_accuracy}
             rows.append({"training": name, "seed": seed, "seconds": round(seconds)} | common.rounded(accuracies))

@@ -7,13 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from helpers import blobs, classifier_for, cnn, fitted
+from helpers import TINY_SEARCH, blobs, classifier_for, cnn, fitted
 
-from art_s2o import AdversarialTrainerS2O, evaluate
+from art_s2o import AdversarialTrainerS2O, Ensemble, evaluate
 from art_s2o.attacks import BIM
 from art_s2o.cli import main
-from art_s2o.recipes import load_recipe
+from art_s2o.recipes import load_recipe, load_search
 from art_s2o.runs.train import train
+from art_s2o.search import search
 
 
 def job(folder, data):
@@ -23,7 +24,14 @@ def job(folder, data):
         options = {"method": "mart", "form": form, "awp": True, "average": 0.5, "accumulate": 2, "seed": 0}
         trainer = AdversarialTrainerS2O(classifier_for(model), BIM(0.05, steps=2), **options)
         trainer.fit(*blobs(71), blobs(150), batch_size=17, nb_epochs=2, verbose=False, flip=True)
-        result[form] = model.state_dict(), trainer._loop.update.s2o.state_dict(), trainer.history[-1]
+        result[form] = model.state_dict(), trainer._loop.update.learners[0].s2o.state_dict(), trainer.history[-1]
+    ensemble = Ensemble(cnn(norm=False, seed=seed + rank) for seed in (0, 5))
+    options = {"lotos": 0.05, "lotos_mal": 0.3, "spectral_limit": 1, "seed": 0}
+    trainer = AdversarialTrainerS2O(classifier_for(ensemble), BIM(0.05, steps=2), alpha=0, **options)
+    trainer.fit(*blobs(64), batch_size=16, nb_epochs=1, verbose=False)
+    result["ensemble"] = ensemble.state_dict()
+    found = search(load_search("search-cpu", data=data, **TINY_SEARCH), folder / "search", progress=False)
+    result["search"] = [(c.model, c.fsp_distance, c.robust_accuracy) for c in found.candidates]
     report = evaluate(*fitted(count=61), eps=0.13, chunk_size=13)
     result["report"] = report.adversarial, report.robust, report.setup["data_fingerprint"]
 

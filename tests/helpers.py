@@ -1,10 +1,40 @@
 """Tiny models and data, and a record of everything that a call must leave alone."""
 
+import math
+import multiprocessing
 import random
 
 import numpy as np
 import torch
 from torch import nn
+
+TINY_SEARCH = {
+    "model": "robnet_2_2_supernet",
+    "epochs": 1,
+    "batch_size": 32,
+    "max_iter": 1,
+    "validation_steps": 1,
+    "candidates": 4,
+    "keep": 0.75,
+    "recalibration_size": 16,
+    "fsp_size": 8,
+    "finetune_size": 32,
+}
+
+
+def matrix_of(function, shape):
+    return torch.autograd.functional.jacobian(function, torch.zeros(1, *shape)).reshape(-1, math.prod(shape)).double()
+
+
+def kill_often(job, seconds, times=20):
+    """Start ``job`` again and again, and kill it at a random moment within ``seconds``."""
+    moments = random.Random(0)
+    for _ in range(times):
+        child = multiprocessing.get_context("fork").Process(target=job)
+        child.start()
+        child.join(moments.uniform(0, seconds))
+        child.kill()
+        child.join()
 
 
 def blobs(count=96, classes=3, shape=(3, 8, 8), seed=0, noise=0.1):

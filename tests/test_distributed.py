@@ -8,7 +8,6 @@ import pytest
 import torch
 
 
-@pytest.mark.filterwarnings("ignore:accuracy is still at chance")
 def test_two_processes_equal_one(data, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -34,6 +33,11 @@ def test_two_processes_equal_one(data, tmp_path):
     for ranked in (first, second):
         torch.testing.assert_close(ranked["report"][:2], alone["report"][:2], rtol=0, atol=0)
         assert ranked["report"][2] == alone["report"][2]
+    torch.testing.assert_close(first["ensemble"], second["ensemble"], rtol=0, atol=0)
+    torch.testing.assert_close(first["ensemble"], alone["ensemble"], rtol=1e-3, atol=1e-4)
+    assert first["search"] == second["search"]
+    assert [model for model, *_ in first["search"]] == [model for model, *_ in alone["search"]]
+    assert sum(robust is not None for *_, robust in first["search"]) == 3
     assert first["interrupted"] == 3
     assert (tmp_path / "two/resumed/last.safetensors").read_bytes() == (
         tmp_path / "two/whole/last.safetensors"

@@ -25,8 +25,6 @@ from art_s2o.reports.compare import compare
 from art_s2o.runs.evaluate import evaluate_target, run_target
 from art_s2o.runs.train import train
 
-pytestmark = pytest.mark.filterwarnings("ignore:accuracy is still at chance")
-
 CIFAR = {"dataset": "cifar10", "eps": 8 / 255}
 STATISTICS = {"mean": [0.5, 0.4, 0.3], "std": [0.2, 0.25, 0.3]}
 X = blobs(4, shape=(3, 32, 32))[0]

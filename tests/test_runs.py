@@ -1,7 +1,5 @@
 import json
-import multiprocessing
 import os
-import random
 import resource
 import shutil
 import signal
@@ -12,16 +10,15 @@ import time
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, random_state, same_weights, write_npz
+from helpers import blobs, kill_often, random_state, same_weights, write_npz
 from PIL import Image
 
 from art_s2o import Report, demo, load_model, store
 from art_s2o.cli import main
 from art_s2o.errors import NonFiniteLoss
 from art_s2o.runs import train as job
+from art_s2o.runs.evaluate import evaluate_target, run_target
 from art_s2o.runs.folder import Run
-
-pytestmark = pytest.mark.filterwarnings("ignore:accuracy is still at chance")
 
 EVERYTHING = {
     "method": "trades",
@@ -62,17 +59,23 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(tiny, tmp_path, m
     monkeypatch.setattr(job, "CHECKPOINT_SECONDS", 0)
     recipe, start = tiny(**EVERYTHING), time.perf_counter()
     unbroken = train(recipe, tmp_path / "unbroken")
-    seconds, moments, updates = time.perf_counter() - start, random.Random(0), set()
-    for _ in range(20):
-        child = multiprocessing.get_context("fork").Process(target=train, args=(recipe, tmp_path / "killed"))
-        child.start()
-        child.join(moments.uniform(0, seconds / 3))
-        child.kill()
-        child.join()
-        if (tmp_path / "killed/checkpoint.pt").exists():
-            updates.add(store.read_state(tmp_path / "killed/checkpoint.pt")["updates"])
-    assert outcome(train(recipe, tmp_path / "killed")) == outcome(unbroken), updates
+    kill_often(lambda: train(recipe, tmp_path / "killed"), (time.perf_counter() - start) / 3)
+    assert outcome(train(recipe, tmp_path / "killed")) == outcome(unbroken)
     assert not list((tmp_path / "killed").glob(".*.partial"))
+
+
+def test_an_evaluation_killed_at_random_moments_ends_the_same(finished_run, tmp_path):
+    def evaluation(name):
+        options = {"out": tmp_path / name, "device": "cpu", "chunk_size": 3, "curve": True}
+        report = evaluate_target(run_target(finished_run.folder, eps=0.2), **options)[0]
+        return report.robust.tolist(), report.curve, report.passes
+
+    evaluation("warm")
+    start = time.perf_counter()
+    unbroken = evaluation("unbroken")
+    kill_often(lambda: evaluation("killed"), (time.perf_counter() - start) / 4)
+    assert evaluation("killed") == unbroken
+    assert not list(tmp_path.glob(".*.state"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -226,6 +229,10 @@ def test_command_evaluates_a_named_model(name, data, tmp_path):
         ("evaluate x", "not a run folder"),
         ("export x --name ../up", "ASCII letters"),
         ("compare x", "not a run folder"),
+        ("train digits --out x --lotos 0.05", "two members or more"),
+        ("train digits --out x --model robnet_small", "never published"),
+        ("search search-cpu --out x --model small_cnn", "robnet_WIDTH_DEPTH_supernet"),
+        ("search search-cpu --out x --data digits --max-parameters 10", "raise max_parameters"),
     ],
 )
 def test_a_mistake_is_one_line_and_writes_nothing(words, message, tmp_path, monkeypatch, capsys):

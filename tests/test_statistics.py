@@ -3,16 +3,16 @@ import math
 import pytest
 import timm
 import torch
-from helpers import blobs, cnn, footprint
+from helpers import blobs, cnn, footprint, matrix_of
 from torch import nn
-from torch.autograd.functional import hessian, jacobian
+from torch.autograd.functional import hessian
 from torch.nn.functional import cross_entropy
 
 from art_s2o import weight_statistics
 from art_s2o.cli import main
 from art_s2o.network import Normalized
+from art_s2o.network.layers import weight_layers
 from art_s2o.s2o import laplace, measures
-from art_s2o.s2o.layers import weight_layers
 from art_s2o.spectral import PowerIteration
 from art_s2o.statistics import WeightStatistics, kronecker, sampling
 from art_s2o.statistics.curvature import output_factors
@@ -25,10 +25,6 @@ def corr(covariance):
 
 def random_correlation(size):
     return corr(torch.cov(torch.randn(size, 2 * size + 3).double()))
-
-
-def matrix_of(function, shape):
-    return jacobian(function, torch.zeros(1, *shape)).reshape(-1, math.prod(shape)).double()
 
 
 def mlp(classes=3):

@@ -25,8 +25,6 @@ from art_s2o.training import Objective, monitor
 from art_s2o.training.callbacks import JsonLines, TensorBoard
 from art_s2o.training.objectives import METHODS
 
-pytestmark = pytest.mark.filterwarnings("ignore:accuracy is still at chance")
-
 
 def fit(model=None, data=None, epochs=1, batch_size=32, classifier=None, fit=None, **options):
     classifier = classifier or classifier_for(cnn() if model is None else model)
@@ -408,15 +406,15 @@ def test_compiles_whole_and_once(options, monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend=backend, fullgraph=True, dynamic=False))
     trainer = fit(epochs=3, compile=True, fit={"callbacks": [lambda _: counts.append(len(graphs))]}, **options)
-    assert trainer._loop.update.adversary._step.active
-    assert trainer._loop.update._logits.active
+    assert trainer._loop.update.learners[0].adversary._step.active
+    assert trainer._loop.update.learners[0]._logits.active
     assert 2 <= counts[0] == counts[-1] <= 5
     assert trainer.history[-1]["loss"] == pytest.approx(fit(epochs=3, **options).history[-1]["loss"], rel=0.1)
 
 
 def test_inductor_trains_like_the_plain_path():
     compiled, plain = (fit(nn.Sequential(nn.Flatten(), *copy.deepcopy(LAYERS)), compile=flag) for flag in (True, False))
-    assert compiled._loop.update.adversary._step.active
+    assert compiled._loop.update.learners[0].adversary._step.active
     assert compiled.history[0]["loss"] == pytest.approx(plain.history[0]["loss"], rel=1e-3)
 
 
@@ -434,7 +432,7 @@ def test_a_model_that_cannot_be_compiled_still_trains(monkeypatch):
 
 def test_the_shortcuts_reach_the_plain_attacks_loss(trained):
     model, x, y = trained
-    adversary = fit(copy.deepcopy(model), max_iter=10)._loop.update.adversary
+    adversary = fit(copy.deepcopy(model), max_iter=10)._loop.update.learners[0].adversary
     with frozen(model):
         adversary.prepare(model, x, y)
         assert adversary.model.folds

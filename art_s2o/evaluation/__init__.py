@@ -1,7 +1,9 @@
 """How robust a model is. No attack is trusted: every example is checked again on the user's own model."""
 
+from art_s2o.evaluation.ensemble import evaluate_ensemble
 from art_s2o.evaluation.evaluate import evaluate
 from art_s2o.evaluation.report import Report
-from art_s2o.evaluation.transfer import TransferTable, transfer
+from art_s2o.evaluation.transfer import transfer
+from art_s2o.evaluation.transfer_table import TransferTable
 
-__all__ = ["Report", "TransferTable", "evaluate", "transfer"]
+__all__ = ["Report", "TransferTable", "evaluate", "evaluate_ensemble", "transfer"]

@@ -6,18 +6,18 @@ from art_s2o.evaluation import masking
 from art_s2o.evaluation.arena import Arena
 from art_s2o.evaluation.search import Search
 from art_s2o.evaluation.surrogates import averaged, estimated, see_through
-from art_s2o.network import Forward
+from art_s2o.network import Forward, mean_logits
 
 RANDOM_DRAWS = 20
 SMOOTHING_DRAWS = 8
 ESTIMATE_PAIRS = 64
 
 
-def _search(arena: Arena, name: str, model: Forward, gradient: Gradient, random: bool) -> Search:
+def _search(arena: Arena, name: str, model: Forward, gradient: Gradient, submit_closest: bool) -> Search:
     with arena.stage(name):
         search = Search(arena, model, gradient)
         search.run()
-        if random:  # each survivor faces one draw at its worst point, as it would in use
+        if submit_closest:  # the real model, or another draw of a random one, may fall where the search saw none
             for batch in arena.batches(arena.survivors()):
                 arena.submit(batch, search.closest[batch])
     return search
@@ -25,7 +25,8 @@ def _search(arena: Arena, name: str, model: Forward, gradient: Gradient, random:
 
 def run_fast(arena: Arena) -> None:
     subject = arena.subject
-    model, gradient = subject.quick, input_gradient
+    model = subject.quick
+    gradient: Gradient = input_gradient
     if finding := masking.probabilities(arena):
         model = subject.counted(see_through(subject.model, straight=False))
         arena.warnings.append(f"{finding}; escalated to attacks on the logits behind them")
@@ -36,6 +37,8 @@ def run_fast(arena: Arena) -> None:
             "A sample counts as broken once any checked draw is wrong"
         )
     search = _search(arena, "margin search", model, gradient, bool(random))
+    if (unsaturated := mean_logits(subject.model)) is not None:
+        _search(arena, "mean-logit search", subject.counted(unsaturated), gradient, True)
     findings = []
     with arena.stage("masking checks"):
         findings.append(masking.zero_gradients(arena, model))

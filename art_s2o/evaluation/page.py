@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
+import numpy as np
 
 from art_s2o import figures
+from art_s2o.evaluation.transfer_table import TransferTable
 from art_s2o.units import format_radius
 
 if TYPE_CHECKING:
@@ -26,11 +28,27 @@ def _curve(report: "Report") -> str:
     return figures.as_data_uri(axes.figure)
 
 
+def _heat_map(table: TransferTable) -> str:
+    rates = 100 * np.array([list(row.values()) for row in table.rate.values()], dtype=float)
+    axes, names = figures.new_axes(5.2, 3.4), list(table.rate)
+    axes.figure.colorbar(axes.imshow(rates, cmap="Blues", vmin=0, vmax=100), label="transfer rate (%)")
+    numbers = [str(number) for number in range(1, len(names) + 1)]
+    axes.set_xticks(range(len(names)), numbers)
+    axes.set_yticks(range(len(names)), numbers)
+    axes.set(xlabel="target member", ylabel="source member")
+    axes.grid(False)
+    return figures.as_data_uri(axes.figure)
+
+
 def render_page(report: "Report | None", title: str, template: Path = _TEMPLATE, **values: Any) -> str:
     """``template`` may extend the report's own and fill its block ``more`` from ``values``."""
     loader = jinja2.FileSystemLoader([template.parent, _TEMPLATE.parent])
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["percent"] = lambda share: f"{share:.1%}"
     return environment.get_template(template.name).render(
-        report=report, title=title, curve=report and _curve(report), **values
+        report=report,
+        title=title,
+        curve=report and _curve(report),
+        transfer=report and report.between_members and _heat_map(report.between_members),
+        **values,
     )

@@ -9,10 +9,12 @@ import torch
 
 from art_s2o import store, tables
 from art_s2o.evaluation.arena import Tally
+from art_s2o.evaluation.transfer_table import TransferTable
 from art_s2o.units import format_radius
 
 FORMAT_VERSION = 1
 _KIND = "art_s2o report"
+_TRANSFERS = ("between_members", "black_box")
 _Z = 1.959964
 _MOST_CLASSES_PRINTED = 20
 
@@ -41,6 +43,8 @@ class Report:
         adversarial: Like the input: the example that fooled the model, else the input. It is not saved.
         curve: Pairs of a radius and the accuracy there.
         setup: What is needed to repeat the evaluation, with fingerprints of the weights and the data.
+        between_members: From ``evaluate_ensemble``: the transfer between an ensemble's members.
+        black_box: Likewise, from separately trained models. Neither table enters the robust accuracy.
     """
 
     labels: Any
@@ -54,6 +58,8 @@ class Report:
     seconds: float
     setup: dict[str, Any]
     adversarial: Any = field(default=None)
+    between_members: TransferTable | None = None
+    black_box: TransferTable | None = None
 
     @property
     def samples(self) -> int:
@@ -164,10 +170,18 @@ class Report:
             parts.append(
                 tables.render([["eps", "accuracy (fast)"]] + [[format_radius(r), f"{a:.1%}"] for r, a in self.curve])
             )
+        if self.between_members:
+            parts.append(f"Between the members. {self.between_members}")
+        if self.black_box:
+            parts.append(
+                f"Black-box accuracy is {self.black_box.mean_accuracy:.1%} on average, and white-box accuracy "
+                f"{self.robust_accuracy:.1%}. {self.black_box}"
+            )
         worst, setup = self.worst_class, self.setup
         parts.append(
-            f"Worst class: {worst.name!r}, {worst.robust_accuracy:.1%} robust. {self.seconds:.1f} s on {setup['device']}, "
-            f"seed {setup['seed']}, weights {setup['weights_fingerprint'][:12]}, data {setup['data_fingerprint'][:12]}."
+            f"Worst class: {worst.name!r}, {worst.robust_accuracy:.1%} robust.\n"
+            f"{self.seconds:.1f} s on {setup['device']}, seed {setup['seed']}, "
+            f"weights {setup['weights_fingerprint'][:12]}, data {setup['data_fingerprint'][:12]}."
         )
         return "\n\n".join(parts)
 
@@ -183,6 +197,7 @@ class Report:
             "attacks": [asdict(tally) for tally in self.attacks],
             **{key: getattr(self, key) for key in ("setup", "warnings", "seconds", "curve", "class_names", "examples")},
             **{key: np.asarray(getattr(self, key)).astype(int).tolist() for key in ("labels", "correct", "robust")},
+            **{key: asdict(table) for key in _TRANSFERS if (table := getattr(self, key))},
         }
         store.write_record(path, _KIND, FORMAT_VERSION, record)
 
@@ -190,6 +205,7 @@ class Report:
     def load(cls, path: store.StrPath) -> "Report":
         record = store.read_record(path, _KIND, FORMAT_VERSION)
         try:
+            transfers: dict[str, Any] = {key: TransferTable(**record[key]) for key in _TRANSFERS if key in record}
             return cls(
                 labels=torch.tensor(record["labels"]),
                 correct=torch.tensor(record["correct"]).bool(),
@@ -197,6 +213,7 @@ class Report:
                 attacks=[Tally(**tally) for tally in record["attacks"]],
                 curve=[(radius, accuracy) for radius, accuracy in record["curve"]],
                 **{key: record[key] for key in ("setup", "warnings", "seconds", "class_names", "examples")},
+                **transfers,
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} is an incomplete report: {error}") from None

@@ -1,4 +1,4 @@
-"""The search behind the ``fast`` suite. It spends passes on the (sample, target class) pairs that are nearest to falling.
+"""The search behind the ``fast`` suite. It spends passes on the (sample, target class) pairs nearest to falling.
 
 A pair's *share* is how much of its clean logit margin an attack has taken away; at 1 the sample is broken. Every pair
 starts on the first of several rungs, each a longer run than the last, and climbs if its share clears that rung's bar.

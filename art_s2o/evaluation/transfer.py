@@ -1,49 +1,20 @@
 """Black-box transfer: examples made on one model, scored on others."""
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from art_s2o import tables
 from art_s2o.adapters.classifier import bounds_of
 from art_s2o.evaluation.arena import predict
 from art_s2o.evaluation.evaluate import checked_chunks, open_stream
 from art_s2o.evaluation.subject import examined
 from art_s2o.evaluation.suites import create_attack
+from art_s2o.evaluation.transfer_table import TransferTable
 from art_s2o.randomness import seeded
 from art_s2o.threat import ThreatModel, per_sample
-
-
-@dataclass
-class TransferTable:
-    """Fractions, indexed ``[source][target]``. None of them is a white-box robust accuracy.
-
-    Attributes:
-        accuracy: The share of samples that the target gets right, both clean and on the source's example.
-        rate: Among samples that both get right and whose example fools the source, the share that fools the target.
-    """
-
-    attack: str
-    clean_accuracy: dict[str, float]
-    accuracy: dict[str, dict[str, float]]
-    rate: dict[str, dict[str, float]]
-    rejected: int
-
-    def __str__(self) -> str:
-        rows = [["source \\ target", *self.clean_accuracy]]
-        rows += [
-            [name, *(f"{value:.1%}" for value in row.values())]
-            for name, row in [("(clean)", self.clean_accuracy), *self.accuracy.items()]
-        ]
-        rejected = (
-            f"\n\n{self.rejected} examples were over budget or out of range, and count as failures."
-            if self.rejected
-            else ""
-        )
-        return f"Accuracy under transferred {self.attack}, which is no white-box robust accuracy\n\n{tables.render(rows)}{rejected}"
 
 
 def transfer(
@@ -96,10 +67,9 @@ def transfer(
                 eligible[row] += fooled.sum(1)
                 carried[row] += (fooled & ~after).sum(1)
 
-    def named(table: torch.Tensor) -> dict[str, dict[str, float]]:
-        return {
-            source: dict(zip(targets, row, strict=True)) for source, row in zip(sources, table.tolist(), strict=True)
-        }
+    def named(table: torch.Tensor) -> dict[str, Any]:
+        rows = [[None if math.isnan(value) else value for value in row] for row in table.tolist()]
+        return {source: dict(zip(targets, row, strict=True)) for source, row in zip(sources, rows, strict=True)}
 
     clean_accuracy = dict(zip(targets, (clean.double() / count).tolist(), strict=True))
     return TransferTable(

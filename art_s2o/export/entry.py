@@ -1,4 +1,4 @@
-"""The zoo entry: a Python file that builds the model without art_s2o, and the weights that RobustBench loads into it."""
+"""The zoo entry: a Python file that builds the model without art_s2o, and the weights that go into it."""
 
 import ast
 import inspect
@@ -12,9 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from art_s2o import store
-from art_s2o.export.source import Source
+from art_s2o.export.source import Source, origin_of
 from art_s2o.imports import import_object
 from art_s2o.models import Origin
+from art_s2o.network import Ensemble, Normalized, unwrap
 
 _HEADER = '''"""Entry for RobustBench's model zoo. The model takes input in [0, 1] and returns logits.
 
@@ -42,6 +43,13 @@ STD = {std}
 ENTRY = {{"model": Model, "gdrive_id": ""{preprocessing}}}  # gdrive_id: the uploaded weights' id on Google Drive
 """
 
+_WRAPPER_IMPORTS = """import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn"""
+
 _NORMALIZED = "(x - self.input_mean) / self.input_std"
 
 
@@ -62,21 +70,42 @@ def _attribute(origin: Origin | None, dataset: str) -> str | None:
     return "model" if dataset == "imagenet" else None if origin is None else "net"
 
 
-def entry_source(source: Source, origin: Origin | None, name: str, dataset: str, preprocessing: str | None) -> str:
-    if origin is None:
+class _Carried:
+    """The imports and the source that an entry needs, gathered while its constructor call is written."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape, self.parts = shape, dict[str, None]()
+
+    def call(self, net: nn.Module, origin: Origin | None) -> tuple[str, str]:
+        """What builds ``net``, and its arguments."""
+        if origin is not None and ":" in origin.name:
+            import_object(origin.name)
+            module, _, builder = origin.name.partition(":")
+            alias = f"build_{len(self.parts) or ''}".rstrip("_")
+            self.parts[f"from {module} import {builder} as {alias}"] = None
+            return alias, _call(origin.arguments)
+        if origin is not None:
+            self.parts["import timm"] = None
+            return "timm.create_model", f"{origin.name!r}, {_call(origin.arguments)}"
+        if isinstance(net, Ensemble):
+            self.parts |= dict.fromkeys([_WRAPPER_IMPORTS, inspect.getsource(Ensemble)])
+            return "Ensemble", f"[{', '.join(map(self._member, net.members))}]"
         # Our architectures import torch alone, so their modules can be carried whole.
-        module = inspect.getsource(sys.modules[type(source.net).__module__])
-        imports, builder, arguments = (
-            module.split('"""\n', 1)[1].rstrip(),
-            type(source.net).__name__,
-            _call(vars(source.net)["arguments"]),
-        )
-    elif ":" in origin.name:
-        import_object(origin.name)
-        module, _, builder = origin.name.partition(":")
-        imports, builder, arguments = f"from {module} import {builder} as build", "build", _call(origin.arguments)
-    else:
-        imports, builder, arguments = "import timm", "timm.create_model", f"{origin.name!r}, {_call(origin.arguments)}"
+        self.parts[inspect.getsource(sys.modules[type(net).__module__]).split('"""\n', 1)[1]] = None
+        return type(net).__name__, _call(vars(net)["arguments"])
+
+    def _member(self, member: nn.Module) -> str:
+        if isinstance(member := unwrap(member), Normalized):
+            self.parts[inspect.getsource(Normalized)] = None
+            statistics = {"mean": member.mean.tolist(), "std": member.std.tolist(), "per_channel": False}
+            return f"Normalized({self._member(member.net)}, {_call(statistics)})"
+        return "{}({})".format(*self.call(member, origin_of(member, self.shape)))
+
+
+def entry_source(source: Source, origin: Origin | None, name: str, dataset: str, preprocessing: str | None) -> str:
+    carried = _Carried(source.shape)
+    builder, arguments = carried.call(source.net, origin)
+    imports = "\n\n\n".join(part.strip() for part in carried.parts)
     if attribute := _attribute(origin, dataset):
         base, construct = "torch.nn.Module", f"super().__init__()\n        self.{attribute} = {builder}({arguments})"
         forward = (

@@ -19,7 +19,7 @@ from art_s2o.export.source import Source, check_name
 from art_s2o.models import Origin
 from art_s2o.models.preact_resnet import PreActResNet18
 from art_s2o.models.wide_resnet import WideResNet
-from art_s2o.network import fingerprint
+from art_s2o.network import Ensemble, fingerprint
 from art_s2o.randomness import seeded
 from art_s2o.tables import escape_markdown
 from art_s2o.threat import ThreatModel
@@ -46,6 +46,8 @@ def _architecture(net: nn.Module, origin: Origin | None) -> tuple[str, str | Non
     """The leaderboard's name for the architecture, and the zoo's own class that loads these weights, if one does."""
     if origin is not None:
         return origin.name.rpartition(":")[2], None
+    if isinstance(net, Ensemble):
+        return f"Ensemble of {len(net.members)}", None
     arguments = vars(net)["arguments"]
     classes, colour = f"num_classes={arguments['num_classes']}", arguments.get("in_chans") == 3
     if isinstance(net, PreActResNet18):
@@ -81,8 +83,9 @@ def _issue(
         lines += ["**Not ready to submit:**", "", *(f"- {escape_markdown(item)}" for item in missing), ""]
     if lesser is not None:
         lines += [
-            f"For reference only, and no leaderboard figure: {lesser.clean_accuracy:.2%} clean and {lesser.robust_accuracy:.2%} "
-            f"robust on {lesser.samples:,} samples at {lesser.threat} under the suite {escape_markdown(lesser.suite)}.",
+            f"For reference only, and no leaderboard figure: {lesser.clean_accuracy:.2%} clean and "
+            f"{lesser.robust_accuracy:.2%} robust on {lesser.samples:,} samples at {lesser.threat} "
+            f"under the suite {escape_markdown(lesser.suite)}.",
             "",
         ]
     lines += [
@@ -185,7 +188,7 @@ def export_robustbench(
     if known is not None:
         wanted = (3, *[_PREPROCESSING_SIDES[preprocessing]] * 2) if dataset == "imagenet" else known.shape
         input_shape = input_shape or wanted
-    source = Source.of(model, input_shape or (report and report.setup["sample_shape"]), bounds)
+    source = Source.of(model, input_shape or (report.setup["sample_shape"] if report else None), bounds)
     if known is not None and (source.num_classes, source.shape) != (known.num_classes, wanted):
         raise ValueError(
             f"{dataset} has {known.num_classes} classes and samples of shape {wanted}, "

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from art_s2o.adapters.classifier import Defended, as_module, is_a
 from art_s2o.models import Origin
-from art_s2o.network import as_logits, count_classes, split_normalization
+from art_s2o.network import Ensemble, as_logits, count_classes, split_normalization
 from art_s2o.randomness import seeded
 
 
@@ -59,7 +59,7 @@ class Source:
         return cls(module, net, (mean - low) / (high - low), std / (high - low), tuple(shape), (low, high))
 
     def origin(self, factory: str | Callable[..., nn.Module] | None, arguments: dict[str, Any] | None) -> Origin | None:
-        """How to build the bare network; None for an architecture of ours."""
+        """How to build the bare network; None for an architecture of ours or an ensemble."""
         if factory is not None:
             name = factory if isinstance(factory, str) else f"{factory.__module__}:{factory.__qualname__}"
             if ":" not in name or name.startswith("__main__:"):
@@ -67,20 +67,8 @@ class Source:
                     f"the factory must be importable as module:name, and {name!r} is not; move it into a module"
                 )
             return Origin(name, arguments or {})
-        if type(self.net).__module__.startswith("art_s2o.models."):
-            return None
-        origin = vars(self.net).get("origin")
-        if origin is None and (config := getattr(self.net, "pretrained_cfg", None)) and "architecture" in config:
-            origin = Origin(config["architecture"], {"num_classes": self.net.num_classes})
-            if self.shape[0] != config["input_size"][0]:
-                origin.arguments["in_chans"] = self.shape[0]
-            if config.get("fixed_input_size") and self.shape[1:] != tuple(config["input_size"][1:]):
-                origin.arguments["img_size"] = self.shape[1:]
-        if origin is None:
-            raise ValueError(
-                f"to export your own {type(self.net).__name__}, name the function that builds it: factory='module:name'"
-            )
-        return Origin(origin.name, origin.arguments | (arguments or {}))
+        origin = origin_of(self.net, self.shape)
+        return origin and Origin(origin.name, origin.arguments | (arguments or {}))
 
     def probe(self) -> Tensor:
         """Noise and smooth images in [0, 1], all exact in 8 bits."""
@@ -105,11 +93,31 @@ class Source:
             gap = f"by up to {(logits - own).abs().max():.3g}" if logits.shape == own.shape else "in shape"
             raise ValueError(
                 f"loaded back, the export's logits differ from the model's {gap}; nothing was written. The model is "
-                "random, or was built with arguments or changes that the export does not know: pass model_args or factory"
+                "random, or has arguments or changes that the export does not know: pass model_args or factory"
             )
 
 
+def origin_of(net: nn.Module, shape: tuple[int, ...]) -> Origin | None:
+    """How to build ``net``, as far as it tells; None for an architecture of ours."""
+    if isinstance(net, Ensemble) or type(net).__module__.startswith("art_s2o.models."):
+        return None
+    origin = vars(net).get("origin")
+    if origin is None and (config := getattr(net, "pretrained_cfg", None)) and "architecture" in config:
+        origin = Origin(config["architecture"], {"num_classes": net.num_classes})
+        if shape[0] != config["input_size"][0]:
+            origin.arguments["in_chans"] = shape[0]
+        if config.get("fixed_input_size") and shape[1:] != tuple(config["input_size"][1:]):
+            origin.arguments["img_size"] = shape[1:]
+    if origin is None:
+        raise ValueError(
+            f"to export your own {type(net).__name__}, name the function that builds it: factory='module:name'"
+        )
+    return origin
+
+
 def _declared_shape(net: nn.Module) -> tuple[int, ...]:
+    if isinstance(net, Ensemble):
+        return _declared_shape(split_normalization(net.members[0])[0])
     if (arguments := getattr(net, "arguments", None)) and "in_features" in arguments:
         return (arguments["in_features"],)
     if arguments:

@@ -43,7 +43,8 @@ tags:
 ---
 # {name}
 
-Architecture `{config["architecture"]}`, {config["num_classes"]} classes, input {config["pretrained_cfg"]["input_size"]}.
+Architecture `{config["architecture"]}`, {config["num_classes"]} classes,
+input {config["pretrained_cfg"]["input_size"]}.
 
 ## Robustness
 
@@ -83,7 +84,7 @@ def export_timm(
     if not overwrite and any((folder / file).exists() for file in _FILES):
         raise ValueError(f"{folder} holds an export already; choose another name or folder, or pass overwrite")
     report = report if report is None or isinstance(report, Report) else Report.load(report)
-    source = Source.of(model, input_shape or (report and report.setup["sample_shape"]), bounds)
+    source = Source.of(model, input_shape or (report.setup["sample_shape"] if report else None), bounds)
     if report is not None and report.setup["weights_fingerprint"] != fingerprint(source.model):
         raise ValueError("the report is on other weights than these")
     ours = type(source.net) in TIMM_NAMES

@@ -12,7 +12,7 @@ from torch import nn
 
 from art_s2o.imports import import_object
 from art_s2o.models.registry import find_architecture
-from art_s2o.network import Normalized
+from art_s2o.network import Ensemble, Normalized, split_normalization
 
 __all__ = ["Origin", "create_model", "is_timm_name"]
 
@@ -28,7 +28,7 @@ class Origin:
 
 
 def is_timm_name(name: str) -> bool:
-    return name.startswith(_TIMM_SOURCES) or (":" not in name and find_architecture(name) is None)
+    return name.startswith(_TIMM_SOURCES) or (not {":", "+"} & set(name) and find_architecture(name) is None)
 
 
 def create_model(
@@ -37,6 +37,7 @@ def create_model(
     *,
     input_shape: Sequence[int] | None = None,
     pretrained: bool = False,
+    members: int = 1,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     **arguments: Any,
@@ -44,17 +45,27 @@ def create_model(
     """Build a classifier that takes raw input.
 
     Args:
-        name: ``preact_resnet18``, ``wrn_DEPTH_WIDTH`` with an optional ``_silu``, ``small_cnn``, ``mlp``, any timm
-            name, or ``module:factory``. A factory is given ``num_classes`` if it has such a parameter.
+        name: ``preact_resnet18``, ``wrn_DEPTH_WIDTH`` with an optional ``_silu``, ``small_cnn``, ``mlp``, a
+            RobNet's name or text, any timm name, or ``module:factory``. A factory is given ``num_classes`` if it has
+            such a parameter. Names joined by ``+`` give an ensemble.
         num_classes: The architecture's own default if not given.
         input_shape: The shape of one sample. It sets the channels and size of an architecture that needs them.
         pretrained: Download timm's weights.
+        members: Build an ensemble of this many.
         mean: Per-channel input mean, subtracted inside the model. timm's models default to their own.
         std: Likewise.
         **arguments: Passed to the architecture.
     """
     if (mean is None) != (std is None):
         raise ValueError("give mean and std together")
+    if members < 1:
+        raise ValueError(f"members must be 1 or more, not {members}")
+    if len(names := ([name] if name.startswith(_TIMM_SOURCES) else name.split("+")) * members) > 1:
+        options = {"input_shape": input_shape, "pretrained": pretrained, **arguments}
+        nets = [create_model(member.strip(), num_classes, **options) for member in names]
+        if mean is None:
+            return Ensemble(nets)
+        return Normalized(Ensemble(split_normalization(net)[0] for net in nets), mean, std)
     offered: dict[str, Any] = {"num_classes": num_classes} if num_classes is not None else {}
     if input_shape is not None:
         offered["in_features"] = math.prod(input_shape)
@@ -97,7 +108,7 @@ def _from_timm(
     if not name.startswith(_TIMM_SOURCES):
         if not timm.is_model(name):
             raise ValueError(
-                f"unknown model {name!r}; use preact_resnet18, wrn_DEPTH_WIDTH, small_cnn, mlp, "
+                f"unknown model {name!r}; use preact_resnet18, wrn_DEPTH_WIDTH, small_cnn, mlp, robnet_large, "
                 "a name from timm.list_models() or module:factory"
             )
         if shape is not None and len(shape) == 3 and timm.get_pretrained_cfg_value(name, "fixed_input_size"):

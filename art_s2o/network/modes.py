@@ -13,6 +13,11 @@ def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
 
 
+def supernets(model: nn.Module) -> list[Any]:
+    """The modules whose architecture changes within their ``sampled(seed)`` block, and so cannot be traced."""
+    return [module for module in model.modules() if callable(getattr(type(module), "sampled", None))]
+
+
 def autocast(device: torch.device, enabled: bool = True) -> AbstractContextManager[Any]:
     """bfloat16, without the cache of casts, which would keep every point that an attack visits."""
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if enabled else nullcontext()

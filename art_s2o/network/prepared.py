@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from art_s2o.network.modes import supernets
 from art_s2o.network.wrappers import Forward, as_logits
 from art_s2o.randomness import seeded
 
@@ -108,6 +109,7 @@ class Prepared:
         channels_last &= example.ndim == 4 and any(isinstance(module, nn.Conv2d) for module in model.modules())
         fold &= any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
         fold &= not any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in model.modules())
+        fold &= not supernets(model)
         if not (channels_last or fold):
             return
         with seeded(0):

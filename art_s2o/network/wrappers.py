@@ -53,7 +53,8 @@ def split_normalization(model: nn.Module) -> tuple[nn.Module, Tensor, Tensor]:
     """The bare network, and the one mean and std that all :class:`Normalized` around it amount to."""
     model, mean, std = unwrap(model), torch.zeros(()), torch.ones(())
     while isinstance(model, Normalized):
-        model, mean, std = unwrap(model.net), mean + std * model.mean.cpu(), std * model.std.cpu()
+        mean, std = mean + std * model.mean.cpu(), std * model.std.cpu()
+        model = unwrap(model.net)
     return model, mean, std
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from art_s2o.settings import Recipe
+from art_s2o.settings import Recipe, Search
 
 _FOLDER = Path(__file__).parent
 
@@ -19,14 +19,16 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
+def names(searches: bool = False) -> list[str]:
+    """The recipes for training, or those for the architecture search."""
+    return sorted(path.stem for path in _FOLDER.glob("*.yaml") if path.stem.startswith("search-") == searches)
 
 
 def _fields(source: str, folder: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
-    path = (_FOLDER / f"{source}.yaml" if source in names() else folder / source).resolve()
+    shipped = [*names(), *names(searches=True)]
+    path = (_FOLDER / f"{source}.yaml" if source in shipped else folder / source).resolve()
     if not path.is_file():
-        raise ValueError(f"{source} is neither a file nor one of the recipes {', '.join(names())}")
+        raise ValueError(f"{source} is neither a file nor one of the recipes {', '.join(shipped)}")
     if path in seen:
         raise ValueError(f"{path} is its own base")
     try:
@@ -52,3 +54,8 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 def load_recipe(source: str, **changes: Any) -> Recipe:
     """Read a recipe by name or from a file, with ``changes`` on top."""
     return Recipe.parse(_merge(_fields(str(source), Path()), changes))
+
+
+def load_search(source: str, **changes: Any) -> Search:
+    """Likewise, for the architecture search."""
+    return Search.parse(_merge(_fields(str(source), Path()), changes))

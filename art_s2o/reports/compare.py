@@ -75,7 +75,7 @@ def _run_rows(folders: Sequence[Path], weights: str, dataset: str | None) -> lis
             row.clean.append(100 * report.clean_accuracy)
             row.robust.append(100 * report.robust_accuracy)
     for row, names, _ in groups.values():
-        prefix = os.path.commonprefix(names)
+        prefix = os.path.commonprefix(names)  # noqa: RUF071 (these are names, not paths)
         row.name = names[0] if len(names) == 1 else f"{prefix}*" if prefix else ", ".join(names)
     return [row for row, _, _ in groups.values()]
 

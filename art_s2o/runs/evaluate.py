@@ -15,7 +15,7 @@ from torch import nn
 from art_s2o import distributed, store
 from art_s2o.data.samples import Samples
 from art_s2o.data.sources import absolute, open_split, open_test
-from art_s2o.evaluation import Report, TransferTable, evaluate, transfer
+from art_s2o.evaluation import Report, TransferTable, evaluate_ensemble, transfer
 from art_s2o.models import create_model, is_timm_name
 from art_s2o.network import fingerprint, load_weights, split_normalization
 from art_s2o.runs.folder import Run, is_run, load_model
@@ -113,6 +113,7 @@ def evaluate_target(
     *,
     out: Path | None = None,
     examples: Path | None = None,
+    sources: Sequence[Path] = (),
     device: str | None = None,
     **options: Any,
 ) -> tuple[Report, Path]:
@@ -122,14 +123,18 @@ def evaluate_target(
     """
     place = distributed.choose_device(device)
     distributed.join(place)
+    others = {str(folder): load_model(folder) for folder in sources}
+    if fingerprint(target.model) in map(fingerprint, others.values()):
+        raise ValueError("a black-box source must be trained separately, and one of these is the model itself")
     parts = [target.label, *attacks, target.threat.norm, format_radius(target.threat.eps), str(len(target.samples))]
+    parts += [f"from_{fingerprint(other)[:4]}" for other in others.values()]
     stem = re.sub(r"[^\w.+=-]+", "_", "-".join(parts))[:150]
     folder = target.folder if out is None else out.parent
     # An evaluation that finishes removes its own state, and must not take an unfinished one's with it.
     key = repr([fingerprint(target.model), target.samples.fingerprint(), examples is None, sorted(options.items())])
     state = folder / f".{stem}-{hashlib.sha256(key.encode()).hexdigest()[:8]}.state"
     with store.locked(state, active=distributed.rank() == 0):
-        report = evaluate(
+        report = evaluate_ensemble(
             target.model,
             target.samples,
             eps=target.threat.eps,
@@ -140,20 +145,13 @@ def evaluate_target(
             class_names=target.class_names,
             keep_adversarial=examples is not None,
             state=state,
+            sources=others,
             **options,
         )
         setup = report.setup
-        identity = f"{setup['weights_fingerprint'][:4]}{setup['data_fingerprint'][:4]}" + (
-            f"-seed{setup['seed']}" if setup["seed"] else ""
-        )
-        base = (
-            folder / f"{stem}-{identity}"
-            if out is None
-            else out.with_suffix("")
-            if out.suffix in (".json", ".html")
-            else out
-        )
-        path = base.with_name(base.name + ".json")
+        seed = f"-seed{setup['seed']}" if setup["seed"] else ""
+        name = f"{stem}-{setup['weights_fingerprint'][:4]}{setup['data_fingerprint'][:4]}{seed}"
+        path = folder / f"{name if out is None else out.name.removesuffix('.json').removesuffix('.html')}.json"
         if distributed.rank() == 0:
             report.save(path)
             report.save_html(path.with_suffix(".html"), f"Robustness of {target.name}")

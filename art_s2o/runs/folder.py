@@ -91,6 +91,7 @@ class Run:
                 self.data["num_classes"],
                 input_shape=self.data["shape"],
                 pretrained=pretrained,
+                members=recipe.members,
                 mean=recipe.mean,
                 std=recipe.std,
                 **recipe.model_args,

@@ -100,12 +100,17 @@ def _set_up(recipe: Recipe, folder: Path, device: torch.device, resuming: bool =
         load_weights(model, Run.open(source).weights() if is_run(source) else source)
     optimizer = create_optimizer(model.to(device), recipe)
     loop = Loop(model, optimizer, run.threat, recipe, num_classes)
-    run.recipe = run.recipe.model_copy(update={"alpha": loop.update.alpha})
+    run.recipe = run.recipe.model_copy(update={"alpha": loop.update.learners[0].alpha})
     x, y = samples.take(torch.arange(min(4, len(samples))))
     with seeded(recipe.seed):
         loop.update.prepare(as_inputs(x, run.threat, device), y.to(device))
     updates = recipe.epochs * math.ceil((batches.length or 0) / recipe.accumulate)
     return _Job(run, loop, batches, validation, create_scheduler(optimizer, recipe, updates), updates)
+
+
+def plan(recipe: Recipe, device: torch.device) -> Run:
+    """The run that ``recipe`` would start, with its data and model checked. Writes nothing."""
+    return _set_up(recipe, Path(), device).run
 
 
 def _claim(run: Run) -> None:
@@ -188,8 +193,7 @@ def train(
 ) -> Run:
     """Run ``recipe`` in the folder ``out``, going on from its checkpoint if it has one."""
     folder, device = Path(out), distributed.choose_device(device)
-    if folder.is_file() or (not is_run(folder) and any(not path.name.startswith(".") for path in folder.glob("*"))):
-        raise ValueError(f"{folder} is neither empty nor a run; use another --out")
+    store.check_free(folder, "run.json", "a run")
     distributed.join(device)
     job = _set_up(recipe, folder, device, resuming=(folder / CHECKPOINT).exists())
     with ExitStack() as stack:
@@ -222,7 +226,7 @@ def estimate(recipe: Recipe, device: str | torch.device | None = None) -> tuple[
     device = distributed.choose_device(device)
     distributed.join(device)
     job = _set_up(recipe, Path(), device)
-    loop, times = job.loop, []
+    loop, times = job.loop, list[float]()
     with seeded(recipe.seed), training(loop.model):
         group = [next(job.batches.epoch(recipe.seed, 0, 0))] * recipe.accumulate
         while len(times) < (5 if job.run.recipe.compile else 2) or (sum(times[1:]) < 2 and len(times) < 20):

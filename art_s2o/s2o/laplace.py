@@ -91,7 +91,7 @@ def _log_determinant(factor: Tensor, damping: float) -> Tensor:
 
 
 def output_penalty(logits: Tensor, damping: float) -> Tensor:
-    """The correlation that the batch's E[diag(p) - p p^T] implies, without its null direction, which is the same always."""
+    """The correlation that the batch's E[diag(p) - p p^T] implies, without its null direction, which is fixed."""
     with torch.autocast(logits.device.type, enabled=False):
         p = logits.flatten(1).float().softmax(1)
         curvature = torch.diag(p.mean(0)) - p.T @ p / len(p)

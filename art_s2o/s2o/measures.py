@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from art_s2o.network.layers import Calls, Tap, listening
 from art_s2o.s2o.laplace import correlation, input_rows
-from art_s2o.s2o.layers import Calls, Tap, listening
 
 DAMPING = 0.001
 _DEAD = 0.001

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from art_s2o.errors import InertRegularizer
 from art_s2o.network import as_logits, split_normalization
+from art_s2o.network.layers import Calls, Tap, declared_heads, listening, named_layers, weight_layers
 from art_s2o.s2o import laplace, soft_label
-from art_s2o.s2o.layers import Calls, Tap, declared_heads, listening, named_layers, weight_layers
 
 FORMS = ("laplace", "soft-label")
 STREAMS = ("clean", "adversarial")

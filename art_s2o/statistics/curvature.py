@@ -34,7 +34,7 @@ def output_factors(model: nn.Module, layers: Mapping[str, nn.Module], batches: I
 
     handles = [
         layer.register_forward_hook(lambda _, __, out, name=name: keep(name, out)) for name, layer in layers.items()
-    ]  # type: ignore[misc]
+    ]
     count = 0
     try:
         for x in batches:

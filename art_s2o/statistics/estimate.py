@@ -15,10 +15,10 @@ from art_s2o.data.arrays import as_inputs, as_labels
 from art_s2o.data.samples import collect
 from art_s2o.evaluation.subject import Subject, examined
 from art_s2o.network import as_logits, fingerprint, split_normalization
+from art_s2o.network.layers import called_layers, named_layers
 from art_s2o.randomness import seeded
 from art_s2o.s2o import measures
 from art_s2o.s2o.laplace import MAX_FEATURES, damped, inverse_correlation
-from art_s2o.s2o.layers import called_layers, named_layers
 from art_s2o.statistics import bound, kronecker, sampling
 from art_s2o.statistics.curvature import output_factors
 from art_s2o.statistics.lipschitz import NotApplicable, growth
@@ -45,9 +45,8 @@ def _groups(layers: Layers) -> list[Layers]:
     return list(groups)
 
 
-def _describe(
-    layer: Any, inputs: Tensor, outputs: Tensor, features: measures.Measures, **sampler: float
-) -> LayerStatistics:
+def _describe(layer: Any, pair: Iterator[Tensor], features: measures.Measures, **sampler: Any) -> LayerStatistics:
+    inputs, outputs = pair
     heat_map = inputs[0, :_HEAT_MAP_SIDE, :_HEAT_MAP_SIDE].round(decimals=3).tolist()
     return LayerStatistics(
         *kronecker.norms(inputs, outputs), *features, [len(layer.weight), inputs.shape[-1]], heat_map, **sampler
@@ -64,7 +63,7 @@ def _laplace(model: nn.Module, layers: Layers, batches: Sequence[Tensor]) -> Ite
                 inverse_correlation(damped(f.double(), measures.DAMPING))[1]
                 for f in (factors.pop(name), curvature[name])
             )
-            yield name, _describe(layers[name], *pair, features)
+            yield name, _describe(layers[name], pair, features)
 
 
 def _chain(model: nn.Module, group: Layers, x: Tensor, y: Tensor, steps: int, threshold: float) -> sampling.Chain:
@@ -121,7 +120,7 @@ def _sampled(
             rate = len(chain.kept) / chain.proposed
             yield (
                 name,
-                _describe(layers[name], *pair, features[name], acceptance_rate=rate, noise_floor=floor.frobenius),
+                _describe(layers[name], pair, features[name], acceptance_rate=rate, noise_floor=floor.frobenius),
             )
 
 

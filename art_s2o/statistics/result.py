@@ -71,9 +71,11 @@ class WeightStatistics:
     def __str__(self) -> str:
         setup = self.setup
         return (
-            f"Weight correlation by the {setup['estimator']} estimator, {setup['samples']:,} samples, {setup['threat']}\n\n"
+            f"Weight correlation by the {setup['estimator']} estimator, "
+            f"{setup['samples']:,} samples, {setup['threat']}\n\n"
             f"{tables.render(self.layer_rows())}\n\n"
-            f"Complexity score (its constants are unknown, so it certifies nothing)\n\n{tables.render(self.bound_rows())}"
+            f"Complexity score (its constants are unknown, so it certifies nothing)\n\n"
+            f"{tables.render(self.bound_rows())}"
         )
 
     def save(self, path: store.StrPath) -> None:

@@ -50,7 +50,9 @@ class Adversary:
 
     def ascend(self, loss: Loss, target: Tensor, ball: Ball, start: Tensor, sizes: Sequence[float]) -> Tensor:
         with autocast(start.device, self.bfloat16):
-            return descent.descend(self.model, loss, target, ball, start, sizes, gradient=self._gradient, take_step=self._step)
+            return descent.descend(
+                self.model, loss, target, ball, start, sizes, gradient=self._gradient, take_step=self._step
+            )
 
     def perturb(self, x: Tensor, y: Tensor, *, start: Tensor | None = None) -> Tensor:
         """The attack that the user passed, kept within the threat model; else PGD on cross-entropy."""

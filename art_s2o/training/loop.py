@@ -189,7 +189,7 @@ class Loop:
         tensors = [self.progress.sums, *(self.model.parameters() if weights else ())]
         if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
             raise NonFiniteLoss(
-                f"the loss or the weights became non-finite (NaN or infinite) in epoch {len(self.progress.history) + 1}. "
+                f"the loss or the weights became non-finite in epoch {len(self.progress.history) + 1}. "
                 "The last good weights are kept; lower the learning rate or set clip_grad"
             )
 
@@ -245,7 +245,7 @@ class Loop:
         clean, robust = monitor.accuracies(self.model, probe, self.threat, 5 if one_step else 0, batch_size)
         if judge_chance and monitor.at_chance(clean, probe.y):
             warnings.warn(
-                f"accuracy is still at chance after epoch {record['epoch']} ({clean:.0%} on clean training samples). "
+                f"{monitor.AT_CHANCE} after epoch {record['epoch']} ({clean:.0%} on clean training samples). "
                 f"Check the units of eps ({self.threat}), or try eps_warmup, another learning rate or more epochs",
                 stacklevel=2,
             )
@@ -275,10 +275,7 @@ class Loop:
         return {
             "model": self.model.state_dict(),
             "average": None if self.result is self.model else self.result.state_dict(),
-            "optimizer": self.update.optimizer.state_dict(),
-            "s2o": self.update.s2o.state_dict(),
-            "updates": self.update.count,
-            "attack_bfloat16": self.update.adversary.bfloat16,
+            **self.update.state_dict(),
             "progress": dict(vars(self.progress)),
         }
 
@@ -286,7 +283,5 @@ class Loop:
         self.model.load_state_dict(state["model"])
         if state["average"] is not None:
             self.result.load_state_dict(state["average"])
-        self.update.optimizer.load_state_dict(state["optimizer"])
-        self.update.s2o.load_state_dict(state["s2o"])
-        self.update.count, self.update.adversary.bfloat16 = state["updates"], state["attack_bfloat16"]
+        self.update.load_state_dict(state)
         self.progress = Progress(**state["progress"])

@@ -8,11 +8,12 @@ from art_s2o.attacks import PGD, MarginPGD
 from art_s2o.data.arrays import as_inputs, hard
 from art_s2o.data.samples import Samples
 from art_s2o.network import Prepared, device_of, frozen
+from art_s2o.network.layers import called_layers
 from art_s2o.randomness import seeded
-from art_s2o.s2o.layers import called_layers
 from art_s2o.s2o.measures import input_factors, measure
 from art_s2o.threat import ThreatModel
 
+AT_CHANCE = "accuracy is still at chance"
 _MEASURED_SAMPLES = 1024
 _MEASURED_WIDTH = 2048
 

@@ -14,6 +14,7 @@ class _Kept(NamedTuple):
 class _Dropped(NamedTuple):
     norm: Any  # BatchNorm's node in the graph, which holds its input and the batch's statistics
     bias: Tensor
+    watcher: _Kept  # holds no memory, and shares the dropped tensor's count of changes in place
 
 
 def _pack(tensor: Tensor) -> _Kept | _Dropped:
@@ -22,7 +23,9 @@ def _pack(tensor: Tensor) -> _Kept | _Dropped:
     if norm is not None and norm.name() == "NativeBatchNormBackward0" and norm._saved_training:
         bias = getattr(norm.next_functions[2][0], "variable", None)
         if bias is not None:
-            return _Dropped(norm, bias)
+            watcher = tensor.detach()
+            watcher.data = tensor.new_empty(0)
+            return _Dropped(norm, bias, _Kept(watcher, tensor._version))
     return _Kept(tensor.detach(), tensor._version)
 
 
@@ -32,6 +35,7 @@ def _unpack(saved: _Kept | _Dropped) -> Tensor:
         if saved.tensor._version != saved.version:  # autograd leaves this check to the hooks
             raise RuntimeError("a tensor needed for gradient computation has been modified by an inplace operation")
         return saved.tensor
+    _unpack(saved.watcher)
     norm = saved.norm
     mean, variance = norm._saved_result1, norm._saved_result2.pow(-2)
     return torch.native_batch_norm(norm._saved_input, norm._saved_weight, saved.bias, mean, variance, False, 0, 0)[

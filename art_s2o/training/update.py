@@ -1,9 +1,9 @@
-"""One update of the weights: attack, AWP, loss with S²O, optimiser step, average. No value is read to the host."""
+"""One update of the weights: attack, AWP, losses, optimiser step, clipping, average. No value is read to the host."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from itertools import chain
+from typing import Any
 
 import torch
 from timm.utils import ModelEmaV3
@@ -11,38 +11,24 @@ from torch import Tensor, nn
 
 from art_s2o import distributed
 from art_s2o.attacks import Attack
-from art_s2o.attacks.descent import input_gradient
-from art_s2o.attacks.losses import margin
-from art_s2o.data.arrays import hard, soft
 from art_s2o.data.batches import Shard
-from art_s2o.network import Forward, as_logits, autocast, count_classes, device_of, frozen, frozen_statistics
-from art_s2o.s2o import S2ORegularizer
+from art_s2o.network import device_of, members_of, supernets
+from art_s2o.randomness import derive
 from art_s2o.settings import Training
+from art_s2o.spectral import LOTOS, SpectralClipping
 from art_s2o.threat import ThreatModel
 from art_s2o.training.adversary import Adversary
 from art_s2o.training.awp import perturbed_weights
-from art_s2o.training.compiling import Compiled
 from art_s2o.training.criterion import Criterion
-from art_s2o.training.objectives import Batch, Clean, Objective
-from art_s2o.training.recompute import recomputed_activations
-
-_FEWEST_CLEAN = 16
-
-
-class _Examples(NamedTuple):
-    x: Tensor
-    x_adv: Tensor
-    label: Tensor
-    target: Tensor
-    share: float
-
-
-def _logits(model: nn.Module, x: Tensor) -> Tensor:
-    return as_logits(model(x)).float()
+from art_s2o.training.learner import Learner
+from art_s2o.training.objectives import Objective
 
 
 class Update:
-    """Call it with the batches of one update. It returns their loss, S²O term and accuracy, as one tensor."""
+    """Call it with the batches of one update. It returns their loss, S²O term and accuracy, as one tensor.
+
+    An ensemble's loss is the sum over its members, so that each learns as it would alone; the metrics are their mean.
+    """
 
     def __init__(
         self,
@@ -57,123 +43,67 @@ class Update:
     ) -> None:
         if attack is not None and not objective.takes_attack:
             raise ValueError(f"the method {type(objective).__name__} makes its own examples; pass eps, not an attack")
+        self._supernets = supernets(model)
+        if self._supernets:  # each architecture drawn would be compiled anew
+            settings = settings.model_copy(update={"compile": False})
         self.model, self.optimizer, self.settings, self.objective = model, optimizer, settings, objective
         self.device = device_of(model)
-        self.criterion = Criterion(loss, settings.label_smoothing)
-        self.adversary = Adversary(threat, settings, attack, num_classes)
-        alpha = (
-            objective.soft_label_alpha if settings.alpha is None and settings.form == "soft-label" else settings.alpha
-        )
-        variant: dict[str, Any] = settings.laplace
-        self.s2o = S2ORegularizer(model, settings.form, alpha, layers=settings.layers, **variant)
-        self.alpha = self.s2o.alpha
+        members, criterion = members_of(model), Criterion(loss, settings.label_smoothing)
+        self.learners = [
+            Learner(
+                m, settings, objective, criterion, Adversary(threat, settings, attack, num_classes), len(members) == 1
+            )
+            for m in members
+        ]
+        self.lotos: LOTOS | None = None
+        self.clipping: SpectralClipping | None = None
         self.average = ModelEmaV3(model) if settings.average else None
         self.count = 0
-        # A CUDA graph's gradients are overwritten by its next replay, so they cannot be accumulated across replays.
-        graphs = settings.accumulate == 1 and not settings.awp and not (self.s2o.alpha or objective.uses_clean_logits)
-        self._logits = Compiled(_logits, None, "training pass", graphs) if settings.compile else _logits
 
     def prepare(self, x: Tensor, target: Tensor, keep_precision: bool = False) -> None:
-        """Check the model against a batch, and probe the fast paths."""
-        with frozen(self.model):
-            if (classes := count_classes(self.model, x)) != self.adversary.num_classes:
-                raise ValueError(f"the model has {classes} outputs, but there are {self.adversary.num_classes} classes")
-            self.adversary.prepare(self.model, x, hard(target), keep_precision)
-            if self.count == 0 and not isinstance(self.objective, Clean):
-                self._check_gradient(x[:4], hard(target[:4]))
-
-    def _check_gradient(self, x: Tensor, y: Tensor) -> None:
-        gradient, logits = input_gradient(self.adversary.model, margin, x, y)
-        if not gradient.any() and not torch.equal(logits, logits[:1].expand_as(logits)):
-            raise ValueError(
-                "the model passes no gradient to its input, so the attack would do nothing. "
-                "Remove the rounding, detach or no_grad from its forward pass"
-            )
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return autocast(self.device, bool(self.settings.amp))
-
-    def _forward(self, x: Tensor) -> Tensor:
-        with self._autocast(), nullcontext() if self.settings.compile else recomputed_activations():
-            return self._logits(self.model, x)
-
-    def _examples(self, shard: Shard, total: int) -> _Examples:
-        x, label, share = self.adversary.model.arrange(shard.x), shard.target, len(shard.x) / total
-        attacked = math.ceil(self.settings.ratio * len(x))
-        if attacked == 0:
-            return _Examples(x, x, label, label, share)
-        if attacked == len(x):
-            x_adv, target = self.objective.examples(self.adversary, x, label)
-            return _Examples(x, x_adv, label, target, share)
-        chosen = torch.randperm(len(x), device=x.device)[:attacked]
-        part, part_target = self.objective.examples(
-            self.adversary, self.adversary.model.arrange(x[chosen]), label[chosen]
-        )
-        target = soft(label, self.adversary.num_classes) if part_target.ndim == 2 else label
-        return _Examples(x, x.index_put((chosen,), part), label, target.index_put((chosen,), part_target), share)
-
-    def _batch(self, examples: _Examples) -> Batch:
-        forward: Forward = self._forward
-        return Batch(forward, self.criterion, examples.x, examples.x_adv, hard(examples.label), examples.target)
-
-    def _plain_losses(self, group: Sequence[_Examples]) -> Iterator[Tensor]:
-        for examples in group:
-            fit, consistency = self.objective(self._batch(examples))
-            yield examples.share * (fit + consistency)
-
-    def _clean_penalty(self, examples: _Examples) -> Tensor:
-        """The clean half of ``laplace``, on part of every few batches, and weighted to make up for the others."""
-        if self.count % self.settings.clean_interval:
-            return torch.zeros((), device=self.device)
-        size = max(_FEWEST_CLEAN, math.ceil(self.settings.clean_share * len(examples.x)))
-        with frozen_statistics(self.model), self.s2o.record():
-            self._forward(examples.x[:size])
-        penalty = self.settings.clean_interval * self.s2o.penalty(stream="clean")
-        (examples.share * self.s2o.alpha * penalty / 2).backward()
-        return penalty.detach()
-
-    def _backward(self, examples: _Examples) -> Tensor:
-        batch, penalty = self._batch(examples), torch.zeros((), device=self.device)
-        if self.s2o.alpha:
-            both = self.objective.uses_clean_logits or self.s2o.form == "soft-label" or batch.x_adv is batch.x
-            clean_penalty = None if both else self._clean_penalty(examples)
-            with self.s2o.record():
-                if both:
-                    _ = batch.clean_logits
-                _ = batch.adversarial_logits
-            penalty = self.s2o.penalty(examples.label)
-            if clean_penalty is not None:
-                penalty = (clean_penalty + penalty) / 2
-        fit, consistency = self.objective(batch)
-        loss = self.s2o.combine(fit, penalty) + consistency
-        (examples.share * loss).backward()
-        logits = vars(batch).get("adversarial_logits", vars(batch).get("clean_logits"))
-        accuracy = torch.zeros_like(penalty) if logits is None else (logits.argmax(1) == batch.y).float().mean()
-        return examples.share * torch.stack([loss, penalty, accuracy]).detach()
+        """Check the model against a batch, probe the fast paths, and find the layers' shapes."""
+        settings = self.settings
+        for learner in self.learners:
+            for wrapper in set(learner.model.modules()) - set(self.model.modules()):  # a member's own preprocessing
+                wrapper.training = self.model.training
+            learner.prepare(x, target, self.count == 0, keep_precision)
+        if settings.lotos and self.lotos is None:
+            self.lotos = LOTOS(self.model, x, settings.lotos_k, settings.lotos_mal)
+        if settings.spectral_limit and self.clipping is None:
+            self.clipping = SpectralClipping(self.model, x, settings.spectral_limit)
 
     def __call__(self, shards: Sequence[Shard], epochs_done: float) -> Tensor:
         settings = self.settings
         if settings.compile:
             torch.compiler.cudagraph_mark_step_begin()
         self.optimizer.zero_grad()
-        self.adversary.scale = min(1.0, epochs_done / settings.eps_warmup) if settings.eps_warmup else 1.0
-        self.s2o.alpha = self.alpha * (min(1.0, epochs_done / settings.alpha_warmup) if settings.alpha_warmup else 1.0)
-        total = sum(shard.batch_size for shard in shards)
-        with frozen(self.model), self._autocast():
-            self.adversary.model.refresh()
-            group = [self._examples(shard, total) for shard in shards]
-        gamma = self.objective.awp_gamma if settings.awp_gamma is None else settings.awp_gamma
-        perturb = settings.awp and epochs_done > settings.awp_warmup
-        with perturbed_weights(self.model, self._plain_losses(group), gamma) if perturb else nullcontext():
-            metrics = torch.stack([self._backward(examples) for examples in group]).sum(0)
-            self._synchronize(metrics)
-            if settings.clip_grad:
-                nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip_grad)
-            self.optimizer.step()
+        with ExitStack() as stack:
+            for number, supernet in enumerate(self._supernets):
+                stack.enter_context(supernet.sampled(derive(settings.seed or 0, self.count, number)))
+            metrics = self._step(shards, epochs_done)
+        if self.clipping is not None and self.count % settings.spectral_interval == 0:
+            self.clipping(self.count)
         if self.average is not None:
             self.average.decay = min(settings.average, (1 + self.count) / (10 + self.count))
             self.average.update(self.model)
         self.count += 1
+        return metrics
+
+    def _step(self, shards: Sequence[Shard], epochs_done: float) -> Tensor:
+        settings = self.settings
+        work = [(learner, learner.attack(shards, epochs_done)) for learner in self.learners]
+        gamma = self.objective.awp_gamma if settings.awp_gamma is None else settings.awp_gamma
+        perturb = settings.awp and epochs_done > settings.awp_warmup
+        plain_losses = chain.from_iterable(learner.plain_losses(group) for learner, group in work)
+        with perturbed_weights(self.model, plain_losses, gamma) if perturb else nullcontext():
+            parts = [learner.backward(examples, self.count) for learner, group in work for examples in group]
+            metrics = torch.stack(parts).sum(0) / len(work)
+            if self.lotos is not None:
+                (settings.lotos / distributed.world_size() * self.lotos()).backward()
+            self._synchronize(metrics)
+            if settings.clip_grad:
+                nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip_grad)
+            self.optimizer.step()
         return metrics
 
     def _synchronize(self, metrics: Tensor) -> None:
@@ -186,3 +116,17 @@ class Update:
             distributed.add_up([*gradients, *statistics, metrics])
             if statistics:
                 torch._foreach_div_(statistics, ranks)
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {f"learner_{number}": learner for number, learner in enumerate(self.learners)}
+        others = {"optimizer": self.optimizer, "lotos": self.lotos, "clipping": self.clipping}
+        return {name: part for name, part in {**parts, **others}.items() if part is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.count} | {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call :meth:`prepare` first."""
+        self.count = state["updates"]
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_s2o.network import split_normalization
+from art_s2o.network.ensemble import Ensemble
+from art_s2o.network.wrappers import split_normalization
 
 Calls = list[tuple[str, Any]]
 
@@ -28,6 +29,16 @@ def named_layers(model: nn.Module, names: Sequence[str]) -> dict[str, nn.Linear 
 def declared_heads(model: nn.Module) -> list[str]:
     """The head's layers (two in a distilled model), or none if only a forward pass can tell which runs last."""
     layers = weight_layers(model)
+    if isinstance(model, Ensemble):
+        heads = []
+        for member in model.members:
+            net = split_normalization(member)[0]
+            if not (names := declared_heads(net)):
+                raise ValueError(
+                    f"the head of the member {type(net).__name__} is unclear; name each member's in layers"
+                )
+            heads += [net.get_submodule(name) for name in names]
+        return [name for name, layer in layers.items() if layer in heads]
     if hasattr(model, "get_classifier"):
         classifier = model.get_classifier()  # type: ignore[operator]
         parts = classifier if isinstance(classifier, tuple | list) else [classifier]
@@ -78,9 +89,14 @@ def listening(taps: Mapping[str, Tap]) -> Iterator[None]:
 
 
 @torch.no_grad()
-def called_layers(model: nn.Module, x: Tensor) -> dict[str, nn.Linear | nn.Conv2d]:
-    """The weight layers that a forward pass calls, in order: the head is last. The model must be in eval mode."""
+def layer_inputs(model: nn.Module, x: Tensor) -> dict[str, tuple[nn.Linear | nn.Conv2d, torch.Size]]:
+    """The weight layers that a forward pass calls, in order, with their inputs' shapes. It needs eval mode."""
     layers, calls = weight_layers(split_normalization(model)[0]), Calls()
     with listening({name: Tap(name, layer, calls, output=False) for name, layer in layers.items()}):
         model(x[:2])
-    return {name: layers[name] for name, _ in calls}
+    return {name: (layers[name], inputs.shape[1:]) for name, inputs in calls}
+
+
+def called_layers(model: nn.Module, x: Tensor) -> dict[str, nn.Linear | nn.Conv2d]:
+    """Those layers alone: the head is last."""
+    return {name: layer for name, (layer, _) in layer_inputs(model, x).items()}
