@@ -14,7 +14,7 @@ from art_s2o.runs.train import train
 from art_s2o.search import search
 from benchmarks import common
 
-RETRAINING = {"epochs": 3, "eps_warmup": 1, "batch_size": 64, "lr": 0.1, "validation_size": 200}
+RETRAINING = {"epochs": 2, "eps_warmup": 1, "batch_size": 64, "lr": 0.1, "validation_size": 200}
 
 
 def main() -> None:

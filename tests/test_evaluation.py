@@ -85,7 +85,7 @@ def test_report_holds_checked_examples_and_the_call_leaves_no_trace(trained):
         report = evaluate(model, x, y, eps=EPS)
     assert footprint(model) == before
     assert 0 < report.robust_accuracy < report.clean_accuracy == 55 / 60
-    assert torch.equal(model.eval()(report.adversarial).argmax(1) == y, report.robust)
+    assert torch.equal(model.eval()(report.adversarial.clone()).argmax(1) == y, report.robust)
     assert (report.adversarial - x).abs().max() <= EPS + 1e-6
     assert torch.equal(report.adversarial[report.robust | ~report.correct], x[report.robust | ~report.correct])
     assert report.warnings == []

@@ -1,1 +1,1 @@
-"""Results side by side."""
+"""Runs beside each other and beside published entries."""

@@ -14,10 +14,10 @@ from art_s2o.data.sources import open_split
 from art_s2o.evaluation.subject import examined
 from art_s2o.network.layers import Calls, Tap, called_layers, listening
 from art_s2o.randomness import seeded
-from art_s2o.reports.run_page import render_run_page
 from art_s2o.runs.evaluate import Target
 from art_s2o.runs.export import best_report
 from art_s2o.runs.folder import Run, is_run
+from art_s2o.runs.page import render_run_page
 from art_s2o.runs.train import split
 from art_s2o.statistics import WeightStatistics, weight_statistics
 

@@ -40,7 +40,9 @@ class Adversary:
         activation = cpu.largest_activation(self.model, x)
         self._gradient = cpu.in_pieces(activation)
         if not keep_precision:
-            self.bfloat16 = self._settings.attack_amp and cpu.suits_bfloat16(self.model, activation, self.threat, x, y)
+            grouped = any(getattr(m, "groups", 1) != 1 for m in model.modules())  # these are slower in bfloat16
+            wanted = self._settings.attack_amp and not grouped
+            self.bfloat16 = wanted and cpu.suits_bfloat16(self.model, activation, self.threat, x, y)
 
     def ball(self, x: Tensor, scale: float = 1.0) -> Ball:
         return self.threat.around(x, scale * self.scale)

@@ -1,0 +1,63 @@
+import copy
+import warnings
+
+import pytest
+import torch
+from helpers import TINY_SEARCH, blobs, classifier_for, cnn, fitted, footprint
+
+from art_s2o import AdversarialTrainerS2O, Ensemble, evaluate, load_model, weight_statistics
+from art_s2o.data.batches import Shard
+from art_s2o.recipes import load_search
+from art_s2o.runs.train import train
+from art_s2o.search import search
+
+pytestmark = pytest.mark.gpu
+X, Y = blobs()
+
+
+def fit(model, device="gpu", **options):
+    trainer = AdversarialTrainerS2O(classifier_for(model, device_type=device), eps=0.05, max_iter=3, seed=0, **options)
+    trainer.fit(X, Y, batch_size=32, nb_epochs=4, verbose=False, crop=1, flip=False)
+    return trainer
+
+
+@pytest.mark.parametrize("options", [{"alpha": 0}, {}, {"method": "trades", "awp": True, "average": 0.5}])
+def test_the_tuned_path_compiles_and_trains_like_a_cpu(options):
+    torch._dynamo.reset()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*runs uncompiled")
+        tuned = fit(cnn(), amp=True, compile=True, **options)
+    assert tuned.history[-1]["loss"] == pytest.approx(fit(cnn(), "cpu", **options).history[-1]["loss"], abs=0.25)
+
+
+def test_an_update_never_waits_for_the_device():
+    update = fit(cnn(), awp=True, average=0.5, clip_grad=1, amp=True)._loop.update
+    shard = Shard(X.cuda(), Y.cuda(), len(X))
+    update.model.train()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        metrics = update([shard], 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert metrics.isfinite().all()
+
+
+def test_evaluation_and_statistics_agree_with_a_cpu():
+    model, x, y = fitted()
+    before, reports = footprint(model), [evaluate(model, x, y, eps=0.13, device=place) for place in ("cpu", "cuda")]
+    assert footprint(model) == before
+    assert int((reports[0].robust != reports[1].robust).sum()) <= 1
+    cpu, gpu = (weight_statistics(copy.deepcopy(model).to(place), x, y, eps=0.05) for place in ("cpu", "cuda"))
+    assert gpu.layers["7"]["clean"].frobenius == pytest.approx(cpu.layers["7"]["clean"].frobenius, rel=0.05)
+
+
+def test_a_run_from_the_gpu_loads_on_a_cpu(tiny, tmp_path):
+    run = train(tiny(), tmp_path, device="cuda", progress=False)
+    assert (run.recipe.amp, run.recipe.compile) == (True, True)
+    assert (load_model(tmp_path)(X).argmax(1) == Y).float().mean() > 0.8
+
+
+def test_lotos_and_the_search(data, tmp_path):
+    history = fit(Ensemble([cnn(seed=0), cnn(seed=1)]), lotos=0.05, spectral_limit=2, amp=True).history
+    assert history[-1]["loss"] < history[0]["loss"]
+    assert len(search(load_search("search-cpu", data=str(data), **TINY_SEARCH), tmp_path, device="cuda").ranked) == 3
