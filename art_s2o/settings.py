@@ -39,7 +39,7 @@ class Training(BaseModel):
     layers: Names | None = None
     """Linear or Conv2d layers for laplace; the head if not given."""
     laplace: dict[str, bool | float] = {}
-    """A variant of laplace: decay, damping, centre, log_determinant, output_factor."""
+    """A variant of laplace: decay, damping, centre, guard, log_determinant, output_factor."""
     alpha_warmup: Amount = 0
     """Epochs over which alpha grows from zero."""
     clean_share: Annotated[float, Field(gt=0, le=1)] = 0.5

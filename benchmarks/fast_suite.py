@@ -1,7 +1,8 @@
 """The fast suite beside the official AutoAttack, on six CIFAR-10 models that this command trains.
 
 AutoAttack is pyautoattack called directly, on the model in eval mode with frozen weights. Its verdicts and time are
-kept in the work folder. Times are CPU seconds, so a busy neighbouring core does not count.
+kept in the work folder. Times are CPU seconds, so a busy neighbouring core does not count. The suite's constants were
+chosen on the first four models; trades and avmixup are held out.
 """
 
 import time
@@ -26,6 +27,7 @@ from benchmarks.networks import Rounding
 
 T = TypeVar("T")
 
+_S2O = {"alpha": 0.1, "laplace": {"guard": 0.0}}
 _SHORT = {"epochs": 3, "eps_warmup": 1}
 MODELS: dict[str, dict[str, Any]] = {
     "pgd": {},
@@ -45,7 +47,7 @@ def timed(function: Callable[[], T]) -> tuple[T, float]:
 
 def trained(name: str, data: str, work: Path) -> tuple[nn.Module, ThreatModel]:
     run = train(
-        load_recipe("cpu", data=data, **MODELS[name]),
+        load_recipe("cpu", data=data, **_S2O | MODELS[name]),
         work / ("pgd" if name == "masked" else name),
         device="cpu",
         progress=False,

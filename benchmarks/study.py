@@ -34,7 +34,7 @@ Figures = dict[str, float]
 HELD_OUT = 2000
 VALIDATION = 500
 SCREEN_SEED = 0
-PILOT = {"form": "laplace", "alpha": 0.1, "laplace": {"centre": True, "log_determinant": False, "output_factor": False}}
+BASE = {"centre": True, "guard": 0.5, "log_determinant": False, "output_factor": False}
 CONTROLS: dict[str, dict[str, Any]] = {
     "no S²O": {"alpha": 0},  # laplace's clean pass leaves BatchNorm's statistics alone, so this is its exact control
     "label smoothing": {"alpha": 0, "label_smoothing": 0.1},
@@ -46,16 +46,16 @@ def variants(recipe: Recipe) -> dict[str, dict[str, Any]]:
     layers = called_layers(create_model(recipe.model, 10, **recipe.model_args).eval(), torch.zeros(2, 3, 32, 32))
     last_convolution = [name for name, layer in layers.items() if isinstance(layer, torch.nn.Conv2d)][-1]
     changes: dict[str, dict[str, Any]] = {
-        "alpha 0.1": {},
-        "alpha 0.03": {"alpha": 0.03},
-        "alpha 0.3": {"alpha": 0.3},
+        "alpha 0.1, no guard": {"alpha": 0.1, "laplace": BASE | {"guard": 0.0}},
+        "alpha 0.1": {"alpha": 0.1},
+        "alpha 0.3": {},
+        "alpha 0.6, warm-up": {"alpha": 0.6, "alpha_warmup": recipe.epochs / 4},
         "also the last convolution": {"layers": [last_convolution, list(layers)[-1]]},
-        "uncentred": {"laplace": {"centre": False}},
-        "second Kronecker factor": {"laplace": {"output_factor": True}},
-        "warm-up, alpha 0.3": {"alpha": 0.3, "alpha_warmup": recipe.epochs / 2},
-        "log-determinant": {"laplace": {"log_determinant": True}},
+        "uncentred": {"laplace": BASE | {"centre": False}},
+        "second Kronecker factor": {"laplace": BASE | {"output_factor": True}},
+        "log-determinant": {"laplace": BASE | {"log_determinant": True}},
     }
-    return {name: PILOT | change for name, change in changes.items()}
+    return {name: {"form": "laplace", "alpha": 0.3, "laplace": BASE} | change for name, change in changes.items()}
 
 
 class Study:
@@ -65,6 +65,7 @@ class Study:
         samples = open_split(options.data, "train")[0]
         order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(1))
         self.screening, self.reporting = samples.subset(order[:HELD_OUT]), samples.subset(order[HELD_OUT:][:HELD_OUT])
+        self.both = samples.subset(order[: 2 * HELD_OUT])  # fewer samples inflate the correlation; it reads no labels
         self.data = self.work / f"data-{options.train_size}"
         if not (self.data / "train.npz").exists():
             x, y = samples.take(order[2 * HELD_OUT :][: options.train_size + VALIDATION])
@@ -105,7 +106,7 @@ class Study:
             "last fast": fast_last.robust_accuracy,
             "robust gap": pgd_train - pgd_last,
         }
-        head = monitor.head_measures(best, held_out, ThreatModel(recipe.eps, recipe.norm), 256)
+        head = monitor.head_measures(last, self.both, ThreatModel(recipe.eps, recipe.norm), 256)
         width = next(
             reversed(called_layers(best, torch.zeros(2, 3, 32, 32, device=self.device)).values())
         ).weight.shape[1]
@@ -144,6 +145,7 @@ def is_sound(figures: Figures, control: Figures) -> bool:
         figures["correlation"] <= 0.8 * control["correlation"]
         and figures["live units"] >= 0.9 * control["live units"]
         and figures["effective rank"] >= 2 / 3 * control["effective rank"]
+        and figures["last clean"] >= control["last clean"] - 1
     )
 
 
@@ -159,11 +161,11 @@ def main() -> None:
     settings = {
         "PGD": {"method": "pgd"},
         "TRADES": {"method": "trades"},
-        "no BatchNorm before the head": {"model": "benchmarks.networks:bare_head"},
+        "no BatchNorm before the head": {"model": "benchmarks.networks:bare_head", "lr": 0.02},
     }
     parser = common.parser(__doc__)
     parser.add_argument("--recipe", default=str(common.HERE / "study.yaml"))
-    parser.add_argument("--train-size", type=int, default=2000)
+    parser.add_argument("--train-size", type=int, default=4000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--settings", nargs="*", choices=settings, default=list(settings))
     parser.add_argument("--amp", action="store_true", help="bfloat16, also on a CPU")

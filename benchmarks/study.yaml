@@ -1,15 +1,15 @@
-# The paper's schedule in small. With few images and no augmentation it overfits robustly after the first cut.
+# The paper's schedule in small. With few images and no augmentation it overfits robustly.
 model: small_cnn
 eps: 8/255
 max_iter: 2
 eps_step: 6/255
-eps_warmup: 3
-epochs: 30
+eps_warmup: 2
+epochs: 20
 batch_size: 64
 optimizer: momentum
-lr: 0.05
+lr: 0.1
 weight_decay: 5e-4
 schedule: step
-milestones: [0.5, 0.75]
+milestones: [0.45, 0.75]
 validation_interval: 2
 validation_steps: 5

@@ -22,7 +22,10 @@ def plain_penalty(factor):
     d, variances = len(factor), factor.diag()
     inverse = torch.linalg.inv(factor + 0.01 * variances.mean() * torch.eye(d))
     correlation = inverse / torch.outer(inverse.diag(), inverse.diag()).sqrt()
-    return (correlation.square().sum() - d) / d - ((variances / variances.mean() + 0.01) / 1.01).log().mean()
+    spread, collapse = (
+        -((v / v.mean() + 0.01) / 1.01).log().mean() for v in (variances, torch.linalg.eigvalsh(factor))
+    )
+    return (correlation.square().sum() - d) / d + spread + 0.5 * collapse
 
 
 def plain_labels(logits):

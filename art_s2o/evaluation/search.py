@@ -38,7 +38,9 @@ RUNGS = (
     Rung(8, bar=0.7, leaders=0.10, slack=0.10),
     Rung(25, bar=0.9, leaders=0.03, slack=0.05),
     Rung(100, bar=0.97, leaders=0.008, slack=0.02),
-    Rung(50, bar=0.98, leaders=0.004, slack=0.02, restart=True),
+    Rung(50, bar=0.95, leaders=0.004, slack=0.02, restart=True),
+    *[Rung(40, bar=0.99, leaders=0, slack=0.005, restart=True)] * 3,
+    *[Rung(100, bar=0.997, leaders=0, slack=0.001, restart=True)] * 4,
 )
 OPENING_STEPS = 3
 TARGETS = 9
@@ -126,7 +128,7 @@ class Search:
             bar = min(bar, float(before[fell_later].min()) - rung.slack)
         ranked = before.masked_fill(~standing, -torch.inf).nan_to_num(-torch.inf, neginf=-torch.inf)
         leaders = max(
-            FEWEST_LEADERS,
+            FEWEST_LEADERS if rung.leaders else 0,
             math.ceil(rung.leaders * min(TARGETS, self.gaps.shape[1] - 1) * int(self.arena.robust.sum())),
         )
         values, order = ranked.sort(descending=True, stable=True)

@@ -1,9 +1,10 @@
 """The ``laplace`` form: the Frobenius norm of the weight correlation that a layer's input factor implies.
 
 With A the covariance of a layer's d inputs, the Laplace approximation gives its weights the correlation
-R = corr(A^-1). The penalty is (|R|_F^2 - d) / d, plus a term that keeps units from dying.
+R = corr(A^-1). The penalty is (|R|_F^2 - d) / d, plus terms that keep units from dying and the rank from falling.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ class Variant:
         centre: Take the covariance of the inputs, as a bias calls for, and not their raw second moment.
         log_determinant: Penalise -ln det R / d, which the bound contains, in place of the Frobenius norm.
         output_factor: Also penalise the head's second Kronecker factor, E[diag(p) - p p^T].
+        guard: The weight of the term against a collapse of the features' rank.
     """
 
     decay: float = 0.95
@@ -35,10 +37,11 @@ class Variant:
     centre: bool = True
     log_determinant: bool = False
     output_factor: bool = False
+    guard: float = 0.5
 
     def __post_init__(self) -> None:
-        if not (0 <= self.decay < 1 and self.damping > 0):
-            raise ValueError(f"laplace needs 0 <= decay < 1 and damping > 0, not {self.decay} and {self.damping}")
+        if not (0 <= self.decay < 1 and self.damping > 0 and self.guard >= 0):
+            raise ValueError(f"laplace needs 0 <= decay < 1, damping > 0 and guard >= 0, not {vars(self)}")
 
 
 def _relative(factor: Tensor) -> Tensor:
@@ -52,35 +55,48 @@ def damped(factor: Tensor, damping: float) -> Tensor:
     return relative
 
 
-def inverse_correlation(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """For a stack of positive definite A: the root of diag(A^-1), and corr(A^-1). It passes no gradient."""
+def _invert(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For a stack of positive definite A: the root of diag(A^-1), corr(A^-1) and ln det A. It passes no gradient."""
+    lower = torch.linalg.cholesky_ex(matrix.detach()).L
     root = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
-    root = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(matrix.detach()).L, root, upper=False)
+    root = torch.linalg.solve_triangular(lower, root, upper=False)
     deviations = root.norm(dim=-2, keepdim=True)
     root /= deviations
-    return deviations[..., 0, :], root.mT @ root
+    return deviations[..., 0, :], root.mT @ root, 2 * lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
-class _SquaredNorm(torch.autograd.Function):
-    """|corr(A^-1)|_F^2, with its gradient in closed form."""
+def inverse_correlation(matrix: Tensor) -> Tensor:
+    """corr(A^-1)"""
+    return _invert(matrix)[1]
+
+
+class _Terms(torch.autograd.Function):
+    """|corr(A^-1)|_F^2 and ln det A, with their gradients in closed form."""
 
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
-        deviations, correlation = inverse_correlation(matrix)
+    def forward(ctx: Any, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        deviations, correlation, log_determinant = _invert(matrix)
         ctx.save_for_backward(deviations, correlation)
-        return torch.linalg.matrix_norm(correlation).square()
+        return torch.linalg.matrix_norm(correlation).square(), log_determinant
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+    def backward(ctx: Any, of_norm: Tensor, of_determinant: Tensor) -> Tensor:
         deviations, correlation = ctx.saved_tensors
         with torch.autocast(correlation.device.type, enabled=False):
             inner = correlation @ (correlation - torch.diag_embed(correlation.square().sum(-1))) @ correlation
-            return -2 * upstream[..., None, None] * inner * deviations[..., None] * deviations[..., None, :]
+            slope = of_determinant[..., None, None] * correlation - 2 * of_norm[..., None, None] * inner
+            return slope * deviations[..., None] * deviations[..., None, :]
+
+
+def _terms(factor: Tensor, damping: float) -> tuple[Tensor, Tensor]:
+    """The correlation, and the collapse: -mean ln of the damped eigenvalues, which is zero when all are equal."""
+    squared_norm, log_determinant = _Terms.apply(damped(factor, damping))
+    return squared_norm / factor.shape[-1] - 1, math.log1p(damping) - log_determinant / factor.shape[-1]
 
 
 def correlation(factor: Tensor, damping: float) -> Tensor:
     """(|corr((A + damping * mean(diag A) * I)^-1)|_F^2 - d) / d: zero for a diagonal A, at most d - 1."""
-    return _SquaredNorm.apply(damped(factor, damping)) / factor.shape[-1] - 1
+    return _terms(factor, damping)[0]
 
 
 def _log_determinant(factor: Tensor, damping: float) -> Tensor:
@@ -150,5 +166,7 @@ def running_penalty(rows: Tensor, state: dict[str, Tensor], variant: Variant) ->
         finite = pooled.sum().isfinite()  # a float16 overflow that a GradScaler skips must not poison the state
         state |= {key: torch.where(finite, new[key], old[key]) for key in new}
         factor = state["factor"] + (products - products.detach()) / count
-        measure = _log_determinant if variant.log_determinant else correlation
-        return (measure(factor, variant.damping) + spread(factor)).mean()
+        measure, collapse = _terms(factor, variant.damping)
+        if variant.log_determinant:
+            measure = _log_determinant(factor, variant.damping)
+        return (measure + spread(factor) + variant.guard * collapse).mean()

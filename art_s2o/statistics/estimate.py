@@ -60,8 +60,7 @@ def _laplace(model: nn.Module, layers: Layers, batches: Sequence[Tensor]) -> Ite
         for name in group:
             features = measures.measure(factors[name])
             pair = (
-                inverse_correlation(damped(f.double(), measures.DAMPING))[1]
-                for f in (factors.pop(name), curvature[name])
+                inverse_correlation(damped(f.double(), measures.DAMPING)) for f in (factors.pop(name), curvature[name])
             )
             yield name, _describe(layers[name], pair, features)
 

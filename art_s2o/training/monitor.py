@@ -14,7 +14,7 @@ from art_s2o.s2o.measures import input_factors, measure
 from art_s2o.threat import ThreatModel
 
 AT_CHANCE = "accuracy is still at chance"
-_MEASURED_SAMPLES = 1024
+_MEASURED_SAMPLES = 4096
 _MEASURED_WIDTH = 2048
 
 
