@@ -31,6 +31,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "clipped with LOTOS": {},
 }
 SOURCE_SEED = 100
+COST_ROUNDS = 60
 
 
 def recipe_for(options: Namespace, arm: str, **changes: Any) -> Recipe:
@@ -43,7 +44,7 @@ def trained(recipe: Recipe, options: Namespace) -> nn.Module:
     return load_model(run.folder, "last")
 
 
-def extra_time(options: Namespace, rounds: int = 60) -> float:
+def extra_time(options: Namespace) -> float:
     """What the penalty adds to an update of a clipped ensemble, as a share of it."""
     updates, shard = [], Shard(torch.rand(128, 3, 32, 32), torch.randint(10, (128,)), 128)
     for arm in ("clipped", "clipped with LOTOS"):
@@ -52,7 +53,7 @@ def extra_time(options: Namespace, rounds: int = 60) -> float:
         updates.append(Loop(model, create_optimizer(model, recipe), ThreatModel(0.04), recipe, 10).update)
         updates[-1].prepare(shard.x, shard.target)
     seconds = [0.0, 0.0]
-    for _ in range(rounds):
+    for _ in range(COST_ROUNDS):
         for index, update in enumerate(updates):
             start = time.process_time()
             update([shard], 1)

@@ -8,6 +8,7 @@ At the paper's size, on a GPU:  --recipe paper-at --train-size 45000 --device cu
 
 import math
 import statistics
+import time
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -81,8 +82,10 @@ class Study:
         recipe = self.recipe(**changes)
         folder = self.work / common.key(recipe, self.options.train_size, held_out.fingerprint())
         if not (folder / "figures.json").exists():
+            resumed, start = folder.exists(), time.process_time()  # CPU seconds ignore a busy neighbouring core
             run = train(recipe, folder, device=self.device, progress=False)
-            figures = self._score(folder, recipe, held_out) | {"seconds": sum(r["seconds"] for r in run.history())}
+            seconds = sum(record["seconds"] for record in run.history()) if resumed else time.process_time() - start
+            figures = self._score(folder, recipe, held_out) | {"seconds": seconds}
             store.write_record(folder / "figures.json", "art_s2o study", 1, figures)
             print(changes, common.rounded(figures, 2), flush=True)
         return store.read_record(folder / "figures.json", "art_s2o study", 1)
@@ -120,7 +123,7 @@ class Study:
         """The winner is the most robust variant among those that decorrelate without a collapse, if any do."""
         control = self.figures(self.screening, seed=SCREEN_SEED, **CONTROLS["no S²O"])
         tried = {n: self.figures(self.screening, seed=SCREEN_SEED, **c) for n, c in variants(self.recipe()).items()}
-        winner = max(tried, key=lambda name: (is_sound(tried[name], control), tried[name]["fast"]))
+        winner = max(tried, key=lambda n: (is_sound(tried[n], control), tried[n]["fast"] + tried[n]["last fast"]))
         rows = [{"variant": "no S²O"} | common.rounded(control, 2)]
         rows += [{"variant": n} | common.rounded(f, 2) | {"sound": is_sound(f, control)} for n, f in tried.items()]
         return rows, winner
@@ -174,7 +177,8 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     study, rows = Study(options), []
     screened, winner = study.screen()
-    common.publish(options.results / "study_screen.json", screened, study.device)
+    untimed = [{key: value for key, value in row.items() if key != "seconds"} for row in screened]
+    common.publish(options.results / "study_screen.json", untimed, study.device)
     laplace = {f"laplace, {winner}": variants(study.recipe())[winner]}
     for setting in options.settings:
         controls = CONTROLS if "method" in settings[setting] else {"no S²O": CONTROLS["no S²O"]}
