@@ -27,7 +27,6 @@ from benchmarks.networks import Rounding
 
 T = TypeVar("T")
 
-_S2O = {"alpha": 0.1, "laplace": {"guard": 0.0}}
 _SHORT = {"epochs": 3, "eps_warmup": 1}
 MODELS: dict[str, dict[str, Any]] = {
     "pgd": {},
@@ -47,7 +46,7 @@ def timed(function: Callable[[], T]) -> tuple[T, float]:
 
 def trained(name: str, data: str, work: Path) -> tuple[nn.Module, ThreatModel]:
     run = train(
-        load_recipe("cpu", data=data, **_S2O | MODELS[name]),
+        load_recipe("cpu", data=data, **common.MILD_S2O | MODELS[name]),
         work / ("pgd" if name == "masked" else name),
         device="cpu",
         progress=False,

@@ -14,7 +14,7 @@ from art_s2o.runs.train import train
 from art_s2o.search import search
 from benchmarks import common
 
-RETRAINING = {"epochs": 2, "eps_warmup": 1, "batch_size": 64, "lr": 0.1, "validation_size": 200}
+RETRAINING = {"epochs": 2, "eps_warmup": 1, "batch_size": 64, "lr": 0.1, "validation_size": 200} | common.MILD_S2O
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     work, test, rows = options.work / "search", open_split(options.data, "test")[0].first(1000), []
-    result = search(load_search(options.recipe, data=options.data), work / "search", device="cpu")
+    result = search(load_search(options.recipe, data=options.data, **common.MILD_S2O), work / "search", device="cpu")
     print(result, flush=True)
     traits = result.correlations() | dict(list(result.edge_correlations().items())[:3])
     correlations = [{"trait": name, "r": value and round(value, 2)} for name, value in traits.items()]

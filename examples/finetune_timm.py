@@ -20,7 +20,7 @@ def finetune(data: str, epochs: int, eps: str, batch_size: int) -> Report:
     train, test = open_split(data, "train")[0], open_split(data, "test")[0]
     # timm's mean and std go inside the model, so the attack works on pixels in [0, 1].
     model = create_model("timm/resnet18.a1_in1k", train.num_classes, pretrained=True).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.05)
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-3, weight_decay=0.05)  # these weights are large
     s2o, attack, average = S2ORegularizer(model), PGD(eps, steps=3), ModelEmaV3(model, 0.99)
     step = 0
     for _ in range(epochs):

@@ -100,7 +100,9 @@ def _set_up(recipe: Recipe, folder: Path, device: torch.device, resuming: bool =
         load_weights(model, Run.open(source).weights() if is_run(source) else source)
     optimizer = create_optimizer(model.to(device), recipe)
     loop = Loop(model, optimizer, run.threat, recipe, num_classes)
-    run.recipe = run.recipe.model_copy(update={"alpha": loop.update.learners[0].alpha})
+    s2o = loop.update.learners[0].s2o
+    variant = vars(s2o.variant) if s2o.alpha and s2o.form == "laplace" else recipe.laplace
+    run.recipe = run.recipe.model_copy(update={"alpha": s2o.alpha, "laplace": variant})
     x, y = samples.take(torch.arange(min(4, len(samples))))
     with seeded(recipe.seed):
         loop.update.prepare(as_inputs(x, run.threat, device), y.to(device))

@@ -33,7 +33,7 @@ def _edges(result: SearchResult) -> Any:
 def render_search_page(result: SearchResult, name: str) -> str:
     return render_page(
         None,
-        f"Architecture search {name}",
+        f"Architecture search: {name}",
         Path(__file__).with_name("search.html.jinja"),
         result=result,
         rows=result.rows(_MOST_ROWS),

@@ -66,7 +66,7 @@ class SearchResult:
                 c.model,
                 f"{c.parameters:,}",
                 *(f"{value:.2f}" for value in (c.density, c.direct_share)),
-                f"{c.fsp_distance:.3g}",
+                f"{c.fsp_distance:,.4g}",
                 *(f"{value:.1%}" for value in (c.clean_accuracy, c.robust_accuracy)),
             ]
             for c in self.ranked[:count]

@@ -1,0 +1,42 @@
+"""Files of format version 1, as users have them. They are never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from art_s2o import Report, evaluate, load_model
+from art_s2o.cli import main
+from art_s2o.data.sources import open_split
+from art_s2o.runs.folder import Run
+from art_s2o.runs.train import train
+from art_s2o.search import SearchResult
+from art_s2o.statistics import WeightStatistics
+
+STORED = Path(__file__).parent / "stored/v1"
+(REPORT,) = STORED.glob("run/reports/*.json")
+
+
+@pytest.mark.parametrize(
+    ("kind", "path"),
+    [(Report, REPORT), (WeightStatistics, STORED / "statistics.json"), (SearchResult, STORED / "search.json")],
+)
+def test_opens_whole(kind, path, tmp_path):
+    kind.load(path).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(path.read_bytes())
+
+
+def test_the_run_still_matches_its_report():
+    stored = Report.load(REPORT)
+    now = evaluate(load_model(STORED / "run"), open_split("digits", "test")[0].first(stored.samples), eps=0.05)
+    assert now.correct.tolist() == stored.correct.tolist()
+    assert all(now.setup[key] == stored.setup[key] for key in ("weights_fingerprint", "data_fingerprint"))
+
+
+def test_the_run_exports_and_resumes(tmp_path):
+    run = Run.open(shutil.copytree(STORED / "run", tmp_path / "run"))
+    assert main(["compare", str(run.folder)]) == main(["export", str(run.folder), "--name", "Stored"]) == 0
+    before = run.history()
+    after = train(run.recipe, run.folder, device="cpu", progress=False).history()
+    assert (len(before), len(after), after[:2]) == (2, 3, before)
