@@ -32,6 +32,8 @@ class Training(BaseModel):
     """Share of each batch that is attacked; the rest stays clean."""
     eps_warmup: Amount = 0
     """Epochs over which eps grows from zero."""
+    eps_factor: Annotated[float, Field(gt=0, le=4)] = 1
+    """Train at this multiple of eps, to make up for an attack of few steps. Validation stays at eps."""
     form: Literal["laplace", "soft-label"] = "laplace"
     """The form of S²O."""
     alpha: Amount | None = None

@@ -31,7 +31,7 @@ from art_s2o.threat import ThreatModel
 from benchmarks import common
 
 ART_EPOCHS = 10
-ARMS: dict[str, dict[str, Any]] = {"quick": {}, "bfloat16": {"amp": True}, "no shortcuts": {"shortcuts": False}}
+ARMS: dict[str, dict[str, Any]] = {"quick": {}, "no shortcuts": {"shortcuts": False}}
 
 
 class _Epoch(DataGenerator):
@@ -97,14 +97,19 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     work, test, rows = options.work / "time_to_robustness", open_split(options.data, "test")[0], []
+    held_out = split(open_split(options.data, "train")[0], load_recipe("quick"))[1]
     for seed in options.seeds:
         for arm in options.arms:
             if arm == "art":
                 name, (model, seconds) = "ART, 10 epochs of PGD-10", art_run(options.data, seed, work)
             else:
                 name, (model, seconds) = arm, quick_run(options.data, seed, work, **ARMS[arm])
-            report = evaluate(model, test, eps="8/255", keep_adversarial=False, state=work / "verdicts")
-            accuracies = {"clean": 100 * report.clean_accuracy, "robust": 100 * report.robust_accuracy}
+            report, second = (evaluate(model, part, eps="8/255", keep_adversarial=False) for part in (test, held_out))
+            accuracies = {
+                "clean": 100 * report.clean_accuracy,
+                "robust": 100 * report.robust_accuracy,
+                "robust, held-out training images": 100 * second.robust_accuracy,
+            }
             rows.append({"training": name, "seed": seed, "seconds": round(seconds)} | common.rounded(accuracies))
     common.publish(options.results / "time_to_robustness.json", rows)
 

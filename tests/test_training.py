@@ -147,7 +147,14 @@ def test_kl_has_finite_gradients_where_probabilities_underflow():
 
 @pytest.mark.parametrize(
     ("options", "reach"),
-    [({}, 1), ({"method": "fast"}, 1), ({"method": "nfgsm"}, 3), ({"method": "avmixup"}, 2), ({"eps_warmup": 4}, 0.25)],
+    [
+        ({}, 1),
+        ({"method": "fast"}, 1),
+        ({"method": "nfgsm"}, 3),
+        ({"method": "avmixup"}, 2),
+        ({"eps_warmup": 4}, 0.25),
+        ({"eps_factor": 1.5}, 1.5),
+    ],
 )
 def test_each_method_has_its_reach(options, reach):
     model, (x, y) = cnn(), blobs(64, noise=0.3)

@@ -36,6 +36,10 @@ def _logits(model: nn.Module, x: Tensor) -> Tensor:
     return as_logits(model(x)).float()
 
 
+def _warmed(epochs_done: float, warmup: float) -> float:
+    return min(1.0, epochs_done / warmup) if warmup else 1.0
+
+
 class Learner:
     """A model, or one member of an ensemble. ``alone`` says that it is the only one in its update."""
 
@@ -85,8 +89,8 @@ class Learner:
     def attack(self, shards: Sequence[Shard], epochs_done: float) -> list[Examples]:
         """Set the warm-ups for this update, and make its examples."""
         settings, total = self.settings, sum(shard.batch_size for shard in shards)
-        self.adversary.scale = min(1.0, epochs_done / settings.eps_warmup) if settings.eps_warmup else 1.0
-        self.s2o.alpha = self.alpha * (min(1.0, epochs_done / settings.alpha_warmup) if settings.alpha_warmup else 1.0)
+        self.adversary.scale = settings.eps_factor * _warmed(epochs_done, settings.eps_warmup)
+        self.s2o.alpha = self.alpha * _warmed(epochs_done, settings.alpha_warmup)
         with frozen(self.model), autocast(self.device, bool(settings.amp)):
             self.adversary.model.refresh()
             return [self._examples(shard, total) for shard in shards]
