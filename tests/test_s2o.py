@@ -13,6 +13,8 @@ from torch.nn.functional import cross_entropy
 
 from art_s2o import S2OCriterion, S2ORegularizer
 from art_s2o.attacks import PGD
+from art_s2o.recipes import load_recipe
+from art_s2o.runs.train import train
 from art_s2o.s2o import laplace, soft_label
 
 FORMS = ["laplace", "soft-label"]
@@ -53,7 +55,7 @@ def test_laplace_has_the_running_value_and_the_batch_gradient():
         weight = max(1 / count, 0.05)
         running = (1 - weight) * running + weight * batch.detach()
         ours, plain = (
-            laplace.running_penalty(features[None], state, laplace.Variant()),
+            laplace.running_penalty(features[None], torch.ones(3, 14), state, laplace.Variant()),
             plain_penalty(running + batch - batch.detach()),
         )
         assert ours.item() == pytest.approx(plain.item(), rel=1e-3)
@@ -244,3 +246,20 @@ def test_timm_task_attacks_in_pixel_units(form):
     assert (seen[-1] * 0.2 + 0.5 - x).abs().max().item() == pytest.approx(4 / 255, rel=1e-3)
     assert result["loss"] != cross_entropy(result["output"], y)
     assert ("task_state" in task.get_checkpoint_state()) == (form == "laplace")
+
+
+def test_faint_features_do_not_blow_up_the_gradient():
+    def gradient(scale):
+        rows = (scale * features).requires_grad_()
+        return torch.autograd.grad(laplace.running_penalty(rows, weight, {}, laplace.Variant()), rows)[0]
+
+    features, weight = torch.rand(1, 64, 16), nn.Linear(16, 10).weight
+    assert gradient(1e-3).norm() == pytest.approx(gradient(0.1).norm(), rel=1e-2)
+
+
+def test_the_default_trains_a_network_without_normalisation(tmp_path):
+    plain = {"width": 8, "features": 64, "batch_norm": False}
+    recipe = load_recipe("digits", model_args=plain, lr=0.03, epochs=8, max_iter=1, validation_interval=8, seed=1)
+    last = train(recipe, tmp_path, device="cpu", progress=False).history()[-1]
+    assert last["validation_clean_accuracy"] > 0.8
+    assert last["dead_units"] <= 6

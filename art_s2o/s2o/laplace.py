@@ -17,6 +17,7 @@ from art_s2o import distributed
 MAX_FEATURES = 8192
 _MAX_ROWS = 8192
 _SPREAD_FLOOR = 0.01
+_HEALTHY_OUTPUT = 0.3
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,17 @@ def input_rows(layer: nn.Module, inputs: Tensor, most: int | None = _MAX_ROWS) -
     return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
 
-def running_penalty(rows: Tensor, state: dict[str, Tensor], variant: Variant) -> Tensor:
+def _trust(factor: Tensor, weight: Tensor) -> Tensor:
+    """The share of the penalty's gradient that is let through: all, unless the inputs barely move the layer's outputs.
+
+    The penalty ignores the inputs' scale, so its gradient grows as they shrink. In a fresh network without
+    normalisation it would swamp the fit term's and kill the units.
+    """
+    energy = weight.detach().to(factor).square().sum() / len(weight)
+    return ((factor.diagonal(dim1=-2, dim2=-1).mean() * energy).sqrt() / _HEALTHY_OUTPUT).clamp_max(1)
+
+
+def running_penalty(rows: Tensor, weight: Tensor, state: dict[str, Tensor], variant: Variant) -> Tensor:
     """Fold a batch into ``state`` and give the running factor's penalty, with the gradient through this batch.
 
     A single batch's factor is singular whenever it has fewer rows than features, and the network then lowers the
@@ -157,15 +168,15 @@ def running_penalty(rows: Tensor, state: dict[str, Tensor], variant: Variant) ->
         products = centred.mT @ centred
         pooled = products.detach().clone()
         distributed.add_up([pooled])
-        weight = (1 / (old["batches"] + 1)).clamp_min(1 - variant.decay)
+        share = (1 / (old["batches"] + 1)).clamp_min(1 - variant.decay)
         new = {
-            "mean": old["mean"].lerp(mean, weight),
-            "factor": old["factor"].lerp(pooled / total, weight),
+            "mean": old["mean"].lerp(mean, share),
+            "factor": old["factor"].lerp(pooled / total, share),
             "batches": old["batches"] + 1,
         }
         finite = pooled.sum().isfinite()  # a float16 overflow that a GradScaler skips must not poison the state
         state |= {key: torch.where(finite, new[key], old[key]) for key in new}
-        factor = state["factor"] + (products - products.detach()) / count
+        factor = state["factor"] + (products - products.detach()) * (_trust(state["factor"], weight) / count)
         measure, collapse = _terms(factor, variant.damping)
         if variant.log_determinant:
             measure = _log_determinant(factor, variant.damping)

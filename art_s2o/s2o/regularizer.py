@@ -131,6 +131,7 @@ class S2ORegularizer:
             terms = [
                 laplace.running_penalty(
                     laplace.input_rows(layer, inputs),
+                    layer.weight,
                     self._factors.setdefault(f"{name}/{kind}", {}),
                     self.variant,
                 )
