@@ -99,8 +99,6 @@ CONTESTANTS: dict[str, Callable[[Task], Epoch]] = {
     "ART TRADES": partial(art, kind="trades"),
     "TRADES-AWP + S²O": partial(ours, method="trades", awp=True),
     "ART AWP": partial(art, kind="awp"),
-    "PGD + S²O, bfloat16": partial(ours, amp=True),
     "PGD + S²O, float32": partial(ours, attack_amp=False),
-    "PGD, float32": partial(ours, alpha=0, attack_amp=False),
     "hand-tuned loop": partial(torchattacks_loop, tuned=True),
 }

@@ -25,9 +25,10 @@ from art_s2o.threat import ThreatModel
 from art_s2o.training import Loop
 from benchmarks import common
 
+_UNTIED: dict[str, Any] = {"lotos": 0, "lotos_mal": 0.8}
 ARMS: dict[str, dict[str, Any]] = {
-    "plain": {"spectral_limit": None, "lotos": 0},
-    "clipped": {"lotos": 0},
+    "plain": _UNTIED | {"spectral_limit": None},
+    "clipped": _UNTIED,
     "clipped with LOTOS": {},
 }
 SOURCE_SEED = 100
@@ -74,7 +75,7 @@ def main() -> None:
     outside = members_of(trained(recipe_for(options, "plain", seed=SOURCE_SEED, members=3), options))
     sources = {f"source {number}": source for number, source in enumerate(outside, 1)}
     for seed in options.seeds:
-        for arm in ARMS:
+        for arm in reversed(ARMS):
             recipe = recipe_for(options, arm, seed=seed)
             report = evaluate_ensemble(trained(recipe, options), test, sources=sources, eps=recipe.eps)
             members, black_box = report.between_members, report.black_box

@@ -30,12 +30,12 @@ class Size(NamedTuple):
 
 
 _PGD = ("PGD + S²O", "ART Madry", "PGD", "torchattacks loop")
-_CPU = (*_PGD, "TRADES + S²O", "ART TRADES", "TRADES-AWP + S²O", "ART AWP")
+_CPU = (*_PGD, "TRADES + S²O", "ART TRADES", "TRADES-AWP + S²O", "ART AWP", "PGD + S²O, float32", "hand-tuned loop")
 _GPU = ("PGD + S²O", "ART Madry", "torchattacks loop", "hand-tuned loop")
 SIZES = {
     "cpu": {
-        "small_cnn": Size(128, 12, (*_CPU, "PGD + S²O, bfloat16")),
-        "preact_resnet18": Size(64, 1, (*_CPU, "PGD + S²O, bfloat16")),
+        "small_cnn": Size(128, 12, _CPU),
+        "preact_resnet18": Size(64, 1, _CPU),
         "vit_tiny_patch16_224": Size(64, 2, _PGD),
     },
     "cuda": {
@@ -52,7 +52,8 @@ PAIRS = [
     ("PGD", "torchattacks loop"),
     ("PGD + S²O", "torchattacks loop"),
     ("PGD + S²O", "hand-tuned loop"),
-    ("PGD + S²O, bfloat16", "ART Madry"),
+    ("PGD + S²O, float32", "ART Madry"),
+    ("PGD + S²O, float32", "torchattacks loop"),
     ("PGD", "PGD + S²O"),
 ]
 

@@ -31,7 +31,11 @@ from art_s2o.threat import ThreatModel
 from benchmarks import common
 
 ART_EPOCHS = 10
-ARMS: dict[str, dict[str, Any]] = {"quick": {}, "no shortcuts": {"shortcuts": False}}
+ARMS: dict[str, dict[str, Any]] = {
+    "quick": {},
+    "3 epochs": {"epochs": 3},
+    "3 epochs, no shortcuts": {"epochs": 3, "shortcuts": False},
+}
 
 
 class _Epoch(DataGenerator):

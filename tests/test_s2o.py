@@ -254,7 +254,7 @@ def test_faint_features_do_not_blow_up_the_gradient():
         return torch.autograd.grad(laplace.running_penalty(rows, weight, {}, laplace.Variant()), rows)[0]
 
     features, weight = torch.rand(1, 64, 16), nn.Linear(16, 10).weight
-    assert gradient(1e-3).norm() == pytest.approx(gradient(0.1).norm(), rel=1e-2)
+    assert gradient(1e-3).norm().item() == pytest.approx(gradient(0.1).norm().item(), rel=1e-2)
 
 
 def test_the_default_trains_a_network_without_normalisation(tmp_path):

@@ -9,7 +9,8 @@ method: clean
 alpha: 0
 eps: 0.04
 spectral_limit: 1
-lotos: 0.05
+lotos: 0.2
+lotos_mal: 0.3  # in layers this narrow, members stay under the authors' 0.8 by themselves
 epochs: 5
 optimizer: nesterov
 lr: 0.05
