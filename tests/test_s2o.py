@@ -27,7 +27,7 @@ def plain_penalty(factor):
     spread, collapse = (
         -((v / v.mean() + 0.01) / 1.01).log().mean() for v in (variances, torch.linalg.eigvalsh(factor))
     )
-    return (correlation.square().sum() - d) / d + spread + 0.5 * collapse
+    return (correlation.square().sum() - d) / d + spread + 0.15 * collapse
 
 
 def plain_labels(logits):

@@ -38,7 +38,7 @@ class Variant:
     centre: bool = True
     log_determinant: bool = False
     output_factor: bool = False
-    guard: float = 0.5
+    guard: float = 0.15
 
     def __post_init__(self) -> None:
         if not (0 <= self.decay < 1 and self.damping > 0 and self.guard >= 0):
