@@ -31,10 +31,12 @@ from art_s2o.threat import ThreatModel
 from benchmarks import common
 
 ART_EPOCHS = 10
+_VALIDATED_ONCE = {"validation_interval": 13}
 ARMS: dict[str, dict[str, Any]] = {
     "quick": {},
-    "3 epochs": {"epochs": 3},
-    "3 epochs, no shortcuts": {"epochs": 3, "shortcuts": False},
+    "13 epochs": _VALIDATED_ONCE | {"epochs": 13},
+    "3 epochs": _VALIDATED_ONCE | {"epochs": 3},
+    "3 epochs, no shortcuts": _VALIDATED_ONCE | {"epochs": 3, "shortcuts": False},
 }
 
 

@@ -9,6 +9,7 @@ from art_s2o.runs.train import train
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+torch.manual_seed(0)  # for the layers that parameter lists build
 
 TINY = {
     "model_args": {"width": 4, "features": 16},

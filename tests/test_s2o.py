@@ -108,7 +108,7 @@ def test_stays_finite(form, batch, width, classes, dead, autocast):
 
 def test_laplace_lowers_the_correlation_and_survives_an_overflow():
     model, (x, y) = cnn(), blobs()
-    s2o, optimizer, values = S2ORegularizer(model, decay=0.5), torch.optim.SGD(model.parameters(), 0.004), []
+    s2o, optimizer, values = S2ORegularizer(model, decay=0.5), torch.optim.SGD(model.parameters(), 0.05), []
     penalized(s2o, model, x, y)
     penalized(s2o, model.eval(), x * torch.inf, y)
     for _ in range(30):

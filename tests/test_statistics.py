@@ -90,7 +90,7 @@ def test_laplace_variants():
     raw = rows[0].T @ rows[0] / 40
     plain = corr(torch.linalg.inv(raw + 0.01 * raw.diag().mean() * eye))
     penalty = laplace.running_penalty(
-        rows, torch.ones(1, rows.shape[-1]), {}, laplace.Variant(centre=False, log_determinant=True)
+        rows, torch.ones(1, rows.shape[-1]), {}, laplace.Variant(centre=False, guard=0, log_determinant=True)
     )
     assert penalty.item() == pytest.approx((-plain.logdet() / 6 + laplace.spread(raw)).item())
     assert laplace.output_penalty(torch.zeros(5, 4), 0.01).item() == pytest.approx(0, abs=1e-5)
