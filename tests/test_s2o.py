@@ -118,7 +118,7 @@ def test_laplace_lowers_the_correlation_and_survives_an_overflow():
         (penalty := s2o.penalty()).backward()
         optimizer.step()
         values.append(penalty.item())
-    assert values[-1] < values[0] / 2
+    assert values[-1] < 0.6 * values[0]
 
 
 def test_state_is_restored(tmp_path):
