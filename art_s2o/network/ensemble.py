@@ -1,14 +1,12 @@
 """Several networks as one classifier, and getting at each of them."""
 
-import copy
 import math
 from collections.abc import Iterable
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from art_s2o.network.wrappers import as_logits
+from art_s2o.network.wrappers import as_logits, twin
 
 
 class Ensemble(nn.Module):
@@ -37,19 +35,13 @@ def find_ensemble(model: nn.Module) -> Ensemble | None:
     return next((module for module in model.modules() if isinstance(module, Ensemble)), None)
 
 
-def _with(model: nn.Module, ensemble: Ensemble, stand_in: nn.Module) -> nn.Module:
-    """``model`` with ``stand_in`` in the ensemble's place. All weights stay shared."""
-    shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-    return copy.deepcopy(model, {**shared, id(ensemble): stand_in})
-
-
 def members_of(model: nn.Module) -> list[nn.Module]:
     """Each member behind the ensemble's preprocessing. A model that is no ensemble is its own only member."""
     ensemble = find_ensemble(model)
-    return [model] if ensemble is None else [_with(model, ensemble, member) for member in ensemble.members]
+    return [model] if ensemble is None else [twin(model, {ensemble: member}) for member in ensemble.members]
 
 
 def mean_logits(model: nn.Module) -> nn.Module | None:
     """An ensemble that averages logits. A confident member's softmax is flat, and hides that member's gradient."""
     ensemble = find_ensemble(model)
-    return None if ensemble is None else _with(model, ensemble, _MeanLogits(ensemble.members))
+    return None if ensemble is None else twin(model, {ensemble: _MeanLogits(ensemble.members)})

@@ -1,14 +1,13 @@
 """A quicker way to run a frozen model: channels-last input, and BatchNorm folded into the layer before it."""
 
 import copy
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from art_s2o.network.modes import supernets
-from art_s2o.network.wrappers import Forward, as_logits
+from art_s2o.network.wrappers import Forward, as_logits, twin
 from art_s2o.randomness import seeded
 
 _FOLDABLE = {(nn.Conv2d, nn.BatchNorm2d), (nn.Conv1d, nn.BatchNorm1d), (nn.Linear, nn.BatchNorm1d)}
@@ -63,8 +62,7 @@ def scale_and_shift(norm: nn.modules.batchnorm._BatchNorm) -> tuple[Tensor, Tens
 
 def _fold(model: nn.Module, channels_last: bool) -> tuple[nn.Module, list[_Folded | _Scaled]]:
     # Tracing runs the user's forward, which may store things on its module: trace a twin that shares the tensors.
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
-    traced, folded = fx.symbolic_trace(twin), list[_Folded | _Scaled]()
+    traced, folded = fx.symbolic_trace(twin(model)), list[_Folded | _Scaled]()
     modules: dict[Any, Any] = dict(traced.named_modules())
     for node in list(traced.graph.nodes):
         norm = modules[node.target] if node.op == "call_module" and node.args else None

@@ -1,6 +1,8 @@
 """Getting from a user's module to the network inside it, and from its output to logits."""
 
+import copy
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -56,6 +58,12 @@ def split_normalization(model: nn.Module) -> tuple[nn.Module, Tensor, Tensor]:
         mean, std = mean + std * model.mean.cpu(), std * model.std.cpu()
         model = unwrap(model.net)
     return model, mean, std
+
+
+def twin(model: nn.Module, swaps: Mapping[nn.Module, nn.Module] | None = None) -> nn.Module:
+    """A copy of ``model`` that shares its tensors, with each module in ``swaps`` replaced by its stand-in."""
+    kept: dict[int, Any] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    return copy.deepcopy(model, kept | {id(module): stand_in for module, stand_in in (swaps or {}).items()})
 
 
 def as_logits(output: Any) -> Tensor:
