@@ -25,6 +25,8 @@ from art_s2o.models import create_model
 from art_s2o.network.layers import called_layers
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.train import split, train
+from art_s2o.s2o.laplace import Variant
+from art_s2o.s2o.regularizer import LAPLACE_ALPHA
 from art_s2o.settings import Recipe
 from art_s2o.threat import ThreatModel
 from art_s2o.training import monitor
@@ -33,12 +35,15 @@ from benchmarks import common
 Figures = dict[str, float]
 
 HELD_OUT = 2000
-VALIDATION = 500
+VALIDATION = 1000
 SCREEN_SEED = 0
-BASE = {"centre": True, "guard": 0.5, "log_determinant": False, "output_factor": False}
-WEAK_GUARD = "alpha 0.3, guard 0.15"
-# Arms beside the screen's winner. They were chosen after it had lost under TRADES on the reporting split.
-ADDED = {"PGD": [WEAK_GUARD], "TRADES": ["alpha 0.1", WEAK_GUARD], "no BatchNorm before the head": [WEAK_GUARD]}
+DEFAULT = "the default"
+SETTINGS: dict[str, dict[str, Any]] = {
+    "PGD": {"method": "pgd"},
+    "TRADES": {"method": "trades"},
+    "bare head": {"model": "benchmarks.networks:bare_head", "lr": 0.02},
+    "no BatchNorm": {"model_args": {"batch_norm": False}, "lr": 0.02, "mean": [0.5] * 3, "std": [0.25] * 3},
+}
 CONTROLS: dict[str, dict[str, Any]] = {
     "no S²O": {"alpha": 0},  # laplace's clean pass leaves BatchNorm's statistics alone, so this is its exact control
     "label smoothing": {"alpha": 0, "label_smoothing": 0.1},
@@ -49,18 +54,21 @@ CONTROLS: dict[str, dict[str, Any]] = {
 def variants(recipe: Recipe) -> dict[str, dict[str, Any]]:
     layers = called_layers(create_model(recipe.model, 10, **recipe.model_args).eval(), torch.zeros(2, 3, 32, 32))
     last_convolution = [name for name, layer in layers.items() if isinstance(layer, torch.nn.Conv2d)][-1]
+    base = vars(Variant())  # spelt out, so that runs made under other defaults are not taken for these
     changes: dict[str, dict[str, Any]] = {
-        "alpha 0.1, no guard": {"alpha": 0.1, "laplace": BASE | {"guard": 0.0}},
-        "alpha 0.1": {"alpha": 0.1},
-        "alpha 0.3": {},
-        WEAK_GUARD: {"laplace": BASE | {"guard": 0.15}},
-        "alpha 0.6, warm-up": {"alpha": 0.6, "alpha_warmup": recipe.epochs / 4},
+        DEFAULT: {},
+        "half the alpha": {"alpha": LAPLACE_ALPHA / 2},
+        "twice the alpha, warm-up": {"alpha": 2 * LAPLACE_ALPHA, "alpha_warmup": recipe.epochs / 4},
+        "no guard": {"laplace": base | {"guard": 0.0}},
+        "guard 0.5": {"laplace": base | {"guard": 0.5}},
+        "damping 0.01": {"laplace": base | {"damping": 0.01}},
+        "a full clean pass": {"clean_share": 1, "clean_interval": 1},
         "also the last convolution": {"layers": [last_convolution, list(layers)[-1]]},
-        "uncentred": {"laplace": BASE | {"centre": False}},
-        "second Kronecker factor": {"laplace": BASE | {"output_factor": True}},
-        "log-determinant": {"laplace": BASE | {"log_determinant": True}},
+        "uncentred": {"laplace": base | {"centre": False}},
+        "second Kronecker factor": {"laplace": base | {"output_factor": True}},
+        "log-determinant": {"laplace": base | {"log_determinant": True}},
     }
-    return {name: {"form": "laplace", "alpha": 0.3, "laplace": BASE} | change for name, change in changes.items()}
+    return {name: {"form": "laplace", "alpha": LAPLACE_ALPHA, "laplace": base} | c for name, c in changes.items()}
 
 
 class Study:
@@ -68,7 +76,7 @@ class Study:
         self.options, self.work = options, options.work / "study"
         self.device = distributed.choose_device(options.device)
         samples = open_split(options.data, "train")[0]
-        order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(1))
+        order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(2))
         self.screening, self.reporting = samples.subset(order[:HELD_OUT]), samples.subset(order[HELD_OUT:][:HELD_OUT])
         self.both = samples.subset(order[: 2 * HELD_OUT])  # fewer samples inflate the correlation; it reads no labels
         self.data = self.work / f"data-{options.train_size}"
@@ -126,8 +134,7 @@ class Study:
     def screen(self) -> tuple[list[dict[str, Any]], str]:
         """The winner is the most robust variant among those that decorrelate without a collapse, if any do."""
         control = self.figures(self.screening, seed=SCREEN_SEED, **CONTROLS["no S²O"])
-        screened = {name: changes for name, changes in variants(self.recipe()).items() if name != WEAK_GUARD}
-        tried = {n: self.figures(self.screening, seed=SCREEN_SEED, **c) for n, c in screened.items()}
+        tried = {n: self.figures(self.screening, seed=SCREEN_SEED, **c) for n, c in variants(self.recipe()).items()}
         winner = max(tried, key=lambda n: (is_sound(tried[n], control), tried[n]["fast"] + tried[n]["last fast"]))
         rows = [{"variant": "no S²O"} | common.rounded(control, 2)]
         rows += [{"variant": n} | common.rounded(f, 2) | {"sound": is_sound(f, control)} for n, f in tried.items()]
@@ -142,10 +149,18 @@ class Study:
         control, rows = next(iter(runs.values())), []
         for arm, figures in runs.items():
             row = {"setting": setting, "arm": arm} | {key: interval([f[key] for f in figures]) for key in figures[0]}
-            for key in ("clean", "fast", "last fast") if figures is not control else ():
+            for key in ("clean", "fast", "last clean", "last fast") if figures is not control else ():
                 row[f"gain in {key}"] = interval([f[key] - c[key] for f, c in zip(figures, control, strict=True)])
             rows.append(row)
         return rows
+
+
+def arms(setting: str, winner: str, recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """Each method gets every arm. The other networks only check the default."""
+    laplace = {name: {f"laplace, {name}": changes} for name, changes in variants(recipe).items()}
+    if "method" in SETTINGS[setting]:
+        return CONTROLS | laplace[DEFAULT] | laplace[winner]
+    return {"no S²O": CONTROLS["no S²O"]} | laplace[DEFAULT]
 
 
 def is_sound(figures: Figures, control: Figures) -> bool:
@@ -166,16 +181,11 @@ def interval(values: Sequence[float]) -> str:
 
 
 def main() -> None:
-    settings = {
-        "PGD": {"method": "pgd"},
-        "TRADES": {"method": "trades"},
-        "no BatchNorm before the head": {"model": "benchmarks.networks:bare_head", "lr": 0.02},
-    }
     parser = common.parser(__doc__)
     parser.add_argument("--recipe", default=str(common.HERE / "study.yaml"))
     parser.add_argument("--train-size", type=int, default=4000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--settings", nargs="*", choices=settings, default=list(settings))
+    parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--amp", action="store_true", help="bfloat16, also on a CPU")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
@@ -185,10 +195,7 @@ def main() -> None:
     untimed = [{key: value for key, value in row.items() if key != "seconds"} for row in screened]
     common.publish(options.results / "study_screen.json", untimed, study.device)
     for setting in options.settings:
-        controls = CONTROLS if "method" in settings[setting] else {"no S²O": CONTROLS["no S²O"]}
-        names = [winner, *ADDED[setting]] if "method" in settings[setting] else ADDED[setting]
-        laplace = {f"laplace, {name}": variants(study.recipe())[name] for name in names}
-        rows += study.compare(controls | laplace, setting, **settings[setting])
+        rows += study.compare(arms(setting, winner, study.recipe()), setting, **SETTINGS[setting])
     common.publish(options.results / "study.json", rows, study.device)
 
 

@@ -11,22 +11,25 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from art_s2o import S2OCriterion, S2ORegularizer
+from art_s2o import S2OCriterion, S2ORegularizer, load_model
 from art_s2o.attacks import PGD
+from art_s2o.data.sources import open_split
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.train import train
-from art_s2o.s2o import laplace, soft_label
+from art_s2o.s2o import laplace, measures, soft_label
+from art_s2o.threat import ThreatModel
+from art_s2o.training import monitor
 
 FORMS = ["laplace", "soft-label"]
 
 
-def plain_penalty(factor):
-    d, variances = len(factor), factor.diag()
-    inverse = torch.linalg.inv(factor + 0.01 * variances.mean() * torch.eye(d))
+def plain_penalty(factor, variances):
+    d = len(factor)
+    inverse = torch.linalg.inv(factor + 0.03 * factor.diag().mean() * torch.eye(d))
     correlation = inverse / torch.outer(inverse.diag(), inverse.diag()).sqrt()
-    spread, collapse = (
-        -((v / v.mean() + 0.01) / 1.01).log().mean() for v in (variances, torch.linalg.eigvalsh(factor))
-    )
+    spread = sum(max(0, torch.log(0.3 / (v / variances.mean() + 0.01))) for v in variances) / d
+    eigenvalues = torch.linalg.eigvalsh(factor)
+    collapse = -((eigenvalues / eigenvalues.mean() + 0.03) / 1.03).log().mean()
     return (correlation.square().sum() - d) / d + spread + 0.15 * collapse
 
 
@@ -46,22 +49,23 @@ def penalized(s2o, model, x, y):
     return s2o(cross_entropy(logits, y), y)
 
 
-def test_laplace_has_the_running_value_and_the_batch_gradient():
-    state, running = {}, 0
+@pytest.mark.parametrize(("rows", "width", "scale"), [(10, 14, 1), (40, 14, 0.01), (40, 300, 1)])
+def test_laplace_has_the_running_value_and_the_batch_gradient(rows, width, scale):
+    state, running, weight = {}, 0, torch.full((3, width), float(scale))
     for count in range(1, 25):
-        features = torch.randn(10, 14).relu().requires_grad_()
+        features = (torch.randn(rows, width).relu() * torch.linspace(0.1, 2, width)).requires_grad_()
         exact = features.detach().double().requires_grad_()
         batch = torch.cov(exact.T, correction=0)
-        weight = max(1 / count, 0.05)
-        running = (1 - weight) * running + weight * batch.detach()
-        ours, plain = (
-            laplace.running_penalty(features[None], torch.ones(3, 14), state, laplace.Variant()),
-            plain_penalty(running + batch - batch.detach()),
-        )
+        share, recent = max(1 / count, min(0.05, rows / (5 * width))), min(1, rows / 32)
+        change = batch - batch.detach()
+        running = (1 - share) * running + share * batch.detach()
+        variances = ((1 - recent) * running + recent * batch.detach()).diag()
+        gain = min(1, (variances.mean() * weight[0].square().sum()).sqrt()) * min(1, width / 256)
+        ours = laplace.running_penalty(features[None], weight, state, laplace.Variant())
+        plain = plain_penalty(running + change, variances + change.diag())
         assert ours.item() == pytest.approx(plain.item(), rel=1e-3)
-        assert torch.allclose(
-            torch.autograd.grad(ours, features)[0].double(), torch.autograd.grad(plain, exact)[0], atol=2e-4
-        )
+        expected = gain * torch.autograd.grad(plain, exact)[0]
+        assert (torch.autograd.grad(ours, features)[0] - expected).norm() < 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("options", [{"stride": 2, "padding": 1}, {"groups": 2, "padding": "same", "dilation": 2}])
@@ -108,10 +112,10 @@ def test_stays_finite(form, batch, width, classes, dead, autocast):
 
 def test_laplace_lowers_the_correlation_and_survives_an_overflow():
     model, (x, y) = cnn(), blobs()
-    s2o, optimizer, values = S2ORegularizer(model, decay=0.5), torch.optim.SGD(model.parameters(), 0.05), []
+    s2o, optimizer, values = S2ORegularizer(model, decay=0.5), torch.optim.SGD(model.parameters(), 2), []
     penalized(s2o, model, x, y)
     penalized(s2o, model.eval(), x * torch.inf, y)
-    for _ in range(30):
+    for _ in range(100):
         with s2o.record():
             model(x)
         optimizer.zero_grad()
@@ -257,9 +261,31 @@ def test_faint_features_do_not_blow_up_the_gradient():
     assert gradient(1e-3).norm().item() == pytest.approx(gradient(0.1).norm().item(), rel=1e-2)
 
 
-def test_the_default_trains_a_network_without_normalisation(tmp_path):
-    plain = {"width": 8, "features": 64, "batch_norm": False}
-    recipe = load_recipe("digits", model_args=plain, lr=0.03, epochs=8, max_iter=1, validation_interval=8, seed=1)
-    last = train(recipe, tmp_path, device="cpu", progress=False).history()[-1]
-    assert last["validation_clean_accuracy"] > 0.8
-    assert last["dead_units"] <= 6
+def test_no_unit_dies_at_a_high_learning_rate():
+    """With small weights behind BatchNorm, a barrier on the running variances swings until units die."""
+    body = nn.Sequential(nn.Linear(32, 256), nn.BatchNorm1d(256), nn.ReLU())
+    model, teacher = nn.Sequential(body, nn.Linear(256, 10)), torch.randn(32, 10)
+    s2o, optimizer = S2ORegularizer(model), torch.optim.SGD(model.parameters(), 0.25, 0.9, weight_decay=1e-3)
+    for _ in range(600):
+        x = torch.randn(64, 32)
+        optimizer.zero_grad()
+        penalized(s2o, model, x, (x @ teacher + 4 * torch.randn(64, 10)).argmax(1)).backward()
+        optimizer.step()
+    features = body.eval()(torch.randn(2000, 32)).detach()
+    assert measures.measure((features.T @ features)[None]).dead_units == 0
+
+
+@pytest.mark.parametrize(("batch_norm", "lr"), [(True, 0.1), (False, 0.03)])
+def test_the_default_decorrelates_without_a_collapse(tmp_path, batch_norm, lr):
+    def outcome(alpha):
+        network = {"width": 8, "features": 64, "batch_norm": batch_norm}
+        recipe = load_recipe("digits", model_args=network, lr=lr, alpha=alpha, max_iter=2, validation_interval=25)
+        model = load_model(train(recipe, tmp_path / str(alpha), device="cpu", progress=False).folder, "last")
+        samples, threat = open_split("digits", "train")[0], ThreatModel(recipe.eps)
+        return monitor.head_measures(model, samples, threat, 256), monitor.accuracies(model, samples, threat, 0, 256)[0]
+
+    (ours, accuracy), (control, control_accuracy) = outcome(None), outcome(0)
+    assert ours["correlation"] < 0.85 * control["correlation"]
+    assert ours["effective_rank"] > 2 / 3 * control["effective_rank"]
+    assert ours["dead_units"] <= control["dead_units"]
+    assert accuracy > control_accuracy - 0.02

@@ -88,11 +88,11 @@ def test_measures_tell_collapse_from_decorrelation():
 def test_laplace_variants():
     rows, eye = torch.rand(1, 40, 6).double(), torch.eye(6)
     raw = rows[0].T @ rows[0] / 40
-    plain = corr(torch.linalg.inv(raw + 0.01 * raw.diag().mean() * eye))
+    plain = corr(torch.linalg.inv(raw + 0.03 * raw.diag().mean() * eye))
     penalty = laplace.running_penalty(
         rows, torch.ones(1, rows.shape[-1]), {}, laplace.Variant(centre=False, guard=0, log_determinant=True)
     )
-    assert penalty.item() == pytest.approx((-plain.logdet() / 6 + laplace.spread(raw)).item())
+    assert penalty.item() == pytest.approx((-plain.logdet() / 6 + laplace.spread(raw.diag())).item())
     assert laplace.output_penalty(torch.zeros(5, 4), 0.01).item() == pytest.approx(0, abs=1e-5)
     assert laplace.output_penalty(torch.tensor([[4.0, 4, 0, 0], [0, 0, 4, 4]]), 0.01) > 0.1
 

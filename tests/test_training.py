@@ -21,6 +21,7 @@ from art_s2o import AdversarialTrainerS2O, evaluate
 from art_s2o.attacks import descent, losses
 from art_s2o.errors import NonFiniteLoss
 from art_s2o.network import Normalized, frozen
+from art_s2o.s2o import laplace
 from art_s2o.training import Objective, monitor
 from art_s2o.training.callbacks import JsonLines, TensorBoard
 from art_s2o.training.objectives import METHODS
@@ -124,6 +125,21 @@ def test_no_pass_is_repeated_and_only_real_ones_update_batchnorm(method, passes)
     model = cnn()
     fit(model, blobs(32), method=method, awp=True)
     assert model[1].num_batches_tracked == (2 if method == "trades" else 1)
+
+
+@pytest.mark.parametrize(("share", "interval", "clean_weight"), [(1, 1, 1 / 2), (0.5, 4, 4 / 9)])
+def test_every_sample_weighs_the_same_in_laplace(share, interval, clean_weight):
+    model, (x, y) = cnn(norm=False), blobs(64)
+    plain, seen = copy.deepcopy(model), training_inputs(model)
+    fit(model, (x, y), batch_size=64, attack=Shifted(), eps=0.05, alpha=20, clean_share=share, clean_interval=interval)
+    clean, adversarial = (
+        laplace.running_penalty(plain[:-1](inputs)[None], plain[-1].weight, {}, laplace.Variant()) for inputs in seen
+    )
+    penalty = clean_weight * clean + (1 - clean_weight / interval) * adversarial
+    (plain_loss("pgd", plain, x, y) + 20 * penalty).backward()
+    torch.optim.SGD(plain.parameters(), 0.05).step()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert torch.allclose(ours, theirs, atol=1e-5)
 
 
 def test_trades_maximises_kl_even_when_given_arts_pgd(monkeypatch):

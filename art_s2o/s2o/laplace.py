@@ -16,8 +16,11 @@ from art_s2o import distributed
 
 MAX_FEATURES = 8192
 _MAX_ROWS = 8192
-_SPREAD_FLOOR = 0.01
-_HEALTHY_OUTPUT = 0.3
+_FAINT = 0.3
+_FAINT_FLOOR = 0.01
+_ROWS_FOR_VARIANCES = 32
+_FULL_WIDTH = 256
+_ROWS_PER_INPUT = 5
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Variant:
     """How the penalty is computed.
 
     Attributes:
-        decay: Of the running factor, per batch.
+        decay: Of the running factor, per batch. It is raised where the factor would span under five rows per input.
         damping: The share of the mean variance that is added to the factor's diagonal.
         centre: Take the covariance of the inputs, as a bias calls for, and not their raw second moment.
         log_determinant: Penalise -ln det R / d, which the bound contains, in place of the Frobenius norm.
@@ -34,7 +37,7 @@ class Variant:
     """
 
     decay: float = 0.95
-    damping: float = 0.01
+    damping: float = 0.03
     centre: bool = True
     log_determinant: bool = False
     output_factor: bool = False
@@ -45,14 +48,14 @@ class Variant:
             raise ValueError(f"laplace needs 0 <= decay < 1, damping > 0 and guard >= 0, not {vars(self)}")
 
 
-def _relative(factor: Tensor) -> Tensor:
-    return factor / (factor.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None] + 1e-12)
+def _diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=-2, dim2=-1)
 
 
 def damped(factor: Tensor, damping: float) -> Tensor:
     """A / mean(diag A) + damping I."""
-    relative = _relative(factor)
-    relative.diagonal(dim1=-2, dim2=-1).add_(damping)
+    relative = factor / (_diagonal(factor).mean(-1)[..., None, None] + 1e-12)
+    _diagonal(relative).add_(damping)
     return relative
 
 
@@ -63,7 +66,7 @@ def _invert(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     root = torch.linalg.solve_triangular(lower, root, upper=False)
     deviations = root.norm(dim=-2, keepdim=True)
     root /= deviations
-    return deviations[..., 0, :], root.mT @ root, 2 * lower.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return deviations[..., 0, :], root.mT @ root, 2 * _diagonal(lower).log().sum(-1)
 
 
 def inverse_correlation(matrix: Tensor) -> Tensor:
@@ -103,8 +106,8 @@ def correlation(factor: Tensor, damping: float) -> Tensor:
 def _log_determinant(factor: Tensor, damping: float) -> Tensor:
     """-ln det corr(A^-1) / d, for the damped A."""
     matrix = damped(factor, damping)
-    logs = 2 * torch.linalg.cholesky_ex(matrix).L.diagonal(dim1=-2, dim2=-1).log()
-    return (logs + torch.linalg.inv_ex(matrix).inverse.diagonal(dim1=-2, dim2=-1).log()).mean(-1)
+    logs = 2 * _diagonal(torch.linalg.cholesky_ex(matrix).L).log()
+    return (logs + _diagonal(torch.linalg.inv_ex(matrix).inverse).log()).mean(-1)
 
 
 def output_penalty(logits: Tensor, damping: float) -> Tensor:
@@ -115,10 +118,13 @@ def output_penalty(logits: Tensor, damping: float) -> Tensor:
         return correlation(curvature + curvature.diagonal().mean() / (len(curvature) - 1), damping)
 
 
-def spread(factor: Tensor) -> Tensor:
-    """Zero when all inputs vary equally. Without it the network lowers the correlation by killing units."""
-    variances = _relative(factor).diagonal(dim1=-2, dim2=-1)
-    return -((variances + _SPREAD_FLOOR) / (1 + _SPREAD_FLOOR)).log().mean(-1)
+def spread(variances: Tensor) -> Tensor:
+    """A barrier against inputs that vary much less than the rest. Without it the network kills units.
+
+    It is zero for all other inputs: a pull to equal variances makes sparse units dense, and so more correlated.
+    """
+    relative = variances / (variances.mean(-1, keepdim=True) + 1e-12)
+    return (_FAINT / (relative + _FAINT_FLOOR)).log().relu().mean(-1)
 
 
 def input_rows(layer: nn.Module, inputs: Tensor, most: int | None = _MAX_ROWS) -> Tensor:
@@ -135,14 +141,14 @@ def input_rows(layer: nn.Module, inputs: Tensor, most: int | None = _MAX_ROWS) -
     return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
 
-def _trust(factor: Tensor, weight: Tensor) -> Tensor:
-    """The share of the penalty's gradient that is let through: all, unless the inputs barely move the layer's outputs.
+def _gain(variances: Tensor, weight: Tensor) -> Tensor:
+    """The factor, at most one, that keeps the penalty's gradient in proportion to the fit term's.
 
-    The penalty ignores the inputs' scale, so its gradient grows as they shrink. In a fresh network without
-    normalisation it would swamp the fit term's and kill the units.
+    The penalty ignores the inputs' scale and is a mean over them, so its gradient grows as they get smaller or fewer.
+    The factor shrinks with how far they move the layer's outputs, and with their number.
     """
-    energy = weight.detach().to(factor).square().sum() / len(weight)
-    return ((factor.diagonal(dim1=-2, dim2=-1).mean() * energy).sqrt() / _HEALTHY_OUTPUT).clamp_max(1)
+    energy = weight.detach().to(variances).square().sum() / len(weight)
+    return (variances.mean() * energy).sqrt().clamp_max(1) * min(1, variances.shape[-1] / _FULL_WIDTH)
 
 
 def running_penalty(rows: Tensor, weight: Tensor, state: dict[str, Tensor], variant: Variant) -> Tensor:
@@ -168,7 +174,8 @@ def running_penalty(rows: Tensor, weight: Tensor, state: dict[str, Tensor], vari
         products = centred.mT @ centred
         pooled = products.detach().clone()
         distributed.add_up([pooled])
-        share = (1 / (old["batches"] + 1)).clamp_min(1 - variant.decay)
+        least = (total / (_ROWS_PER_INPUT * width)).clamp_max(1 - variant.decay)
+        share = (1 / (old["batches"] + 1)).clamp_min(least)
         new = {
             "mean": old["mean"].lerp(mean, share),
             "factor": old["factor"].lerp(pooled / total, share),
@@ -176,8 +183,12 @@ def running_penalty(rows: Tensor, weight: Tensor, state: dict[str, Tensor], vari
         }
         finite = pooled.sum().isfinite()  # a float16 overflow that a GradScaler skips must not poison the state
         state |= {key: torch.where(finite, new[key], old[key]) for key in new}
-        factor = state["factor"] + (products - products.detach()) * (_trust(state["factor"], weight) / count)
+        # The running variances lag. At a high learning rate a barrier on them overshoots, and kills what it guards.
+        recent = (total / _ROWS_FOR_VARIANCES).clamp_max(1)
+        variances = _diagonal(state["factor"]).lerp(_diagonal(pooled) / total, recent)
+        change = (products - products.detach()) * (_gain(variances, weight) / count)
+        factor = state["factor"] + change
         measure, collapse = _terms(factor, variant.damping)
         if variant.log_determinant:
             measure = _log_determinant(factor, variant.damping)
-        return (measure + spread(factor) + variant.guard * collapse).mean()
+        return (measure + spread(variances + _diagonal(change)) + variant.guard * collapse).mean()

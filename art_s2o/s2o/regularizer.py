@@ -15,7 +15,7 @@ from art_s2o.s2o import laplace, soft_label
 
 FORMS = ("laplace", "soft-label")
 STREAMS = ("clean", "adversarial")
-LAPLACE_ALPHA = 0.3
+LAPLACE_ALPHA = 1.5
 
 
 class S2ORegularizer:
@@ -32,7 +32,7 @@ class S2ORegularizer:
     Args:
         model: It may be compiled or wrapped for distribution, before or after this call.
         form: ``"laplace"`` or ``"soft-label"``.
-        alpha: The strength; if not given, 0.3 for ``laplace`` and 0.1 for ``soft-label``. 0 turns S²O off.
+        alpha: The strength; if not given, 1.5 for ``laplace`` and 0.1 for ``soft-label``. 0 turns S²O off.
         layers: For ``laplace``, the name or names of Linear or Conv2d layers; the head if not given.
         true_share: For ``soft-label``, the share on the true class; 2/K, at most one half, if not given.
         **variant: For ``laplace``, the fields of :class:`art_s2o.s2o.laplace.Variant`.

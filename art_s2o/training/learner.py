@@ -60,6 +60,8 @@ class Learner:
         variant: dict[str, Any] = settings.laplace
         self.s2o = S2ORegularizer(model, settings.form, alpha, layers=settings.layers, **variant)
         self.alpha = self.s2o.alpha
+        # Every sample weighs the same. Giving the few clean ones half of the penalty adds noise, which costs accuracy.
+        self._clean_weight = settings.clean_share / (settings.clean_share + settings.clean_interval)
         # A CUDA graph's gradients are overwritten by its next replay, so they cannot be accumulated across replays.
         once = alone and settings.accumulate == 1 and not (settings.awp or self.alpha or objective.uses_clean_logits)
         self._logits = Compiled(_logits, None, "training pass", once) if settings.compile else _logits
@@ -119,14 +121,14 @@ class Learner:
             yield examples.share * (fit + consistency)
 
     def _clean_penalty(self, examples: Examples, count: int) -> Tensor:
-        """The clean half of ``laplace``, on part of every few batches, and weighted to make up for the others."""
+        """The clean samples' part of ``laplace``, weighted, from part of every few batches."""
         if count % self.settings.clean_interval:
             return torch.zeros((), device=self.device)
         size = max(_FEWEST_CLEAN, math.ceil(self.settings.clean_share * len(examples.x)))
         with frozen_statistics(self.model), self.s2o.record():
             self._forward(examples.x[:size])
-        penalty = self.settings.clean_interval * self.s2o.penalty(stream="clean")
-        (examples.share * self.s2o.alpha * penalty / 2).backward()
+        penalty = self._clean_weight * self.settings.clean_interval * self.s2o.penalty(stream="clean")
+        (examples.share * self.s2o.alpha * penalty).backward()
         return penalty.detach()
 
     def backward(self, examples: Examples, count: int) -> Tensor:
@@ -141,7 +143,7 @@ class Learner:
                 _ = batch.adversarial_logits
             penalty = self.s2o.penalty(examples.label)
             if clean_penalty is not None:
-                penalty = (clean_penalty + penalty) / 2
+                penalty = clean_penalty + (1 - self._clean_weight) * penalty
         fit, consistency = self.objective(batch)
         loss = self.s2o.combine(fit, penalty) + consistency
         (examples.share * loss).backward()
