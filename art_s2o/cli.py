@@ -188,7 +188,7 @@ def inspect(
     norm: str | None = None,
     weights: str | None = None,
     out: Path | None = None,
-    batch_size: int = 32,
+    batch_size: int = 16,
     device: str | None = None,
     seed: int = 0,
     described: Annotated[ModelOptions | None, Parameter(name="*")] = None,

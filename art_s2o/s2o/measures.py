@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from art_s2o.network.layers import Calls, Tap, listening
-from art_s2o.s2o.laplace import correlation, input_rows
+from art_s2o.s2o.laplace import damped, input_rows, inverse_correlation
 
 DAMPING = 0.001
 _DEAD = 0.001
@@ -27,13 +27,19 @@ class Measures(NamedTuple):
     dead_units: int
 
 
-def measure(factor: Tensor) -> Measures:
-    """``factor`` has shape (groups, d, d)."""
+def implied_correlation(factor: Tensor) -> Tensor:
+    """corr(A^-1) for the damped A, in float64."""
+    return inverse_correlation(damped(factor.double(), DAMPING))
+
+
+def measure(factor: Tensor, implied: Tensor | None = None) -> Measures:
+    """``factor`` has shape (groups, d, d). ``implied`` is its :func:`implied_correlation`, if that is at hand."""
+    squared_norms = torch.linalg.matrix_norm(implied_correlation(factor) if implied is None else implied).square()
     factor = factor.double()  # in float32 the eigenvalues of a factor with many dead units may not converge
     squares, eigenvalues = factor.diagonal(dim1=-2, dim2=-1), torch.linalg.eigvalsh(factor).clamp_min(0).flatten()
     entropy = torch.special.entr(eigenvalues / eigenvalues.sum().clamp_min(1e-30)).sum()
     dead = squares <= _DEAD * squares.mean()
-    return Measures(float(correlation(factor, DAMPING).mean()), float(entropy.exp()), int(dead.sum()))
+    return Measures(float(squared_norms.mean()) / factor.shape[-1] - 1, float(entropy.exp()), int(dead.sum()))
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """``weight_statistics``: run an estimator on clean and on adversarial data, a few layers at a time."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from art_s2o.network import as_logits, fingerprint, split_normalization
 from art_s2o.network.layers import called_layers, named_layers
 from art_s2o.randomness import seeded
 from art_s2o.s2o import measures
-from art_s2o.s2o.laplace import MAX_FEATURES, damped, inverse_correlation
+from art_s2o.s2o.laplace import MAX_FEATURES
 from art_s2o.statistics import bound, kronecker, sampling
 from art_s2o.statistics.curvature import output_factors
 from art_s2o.statistics.lipschitz import NotApplicable, growth
@@ -45,7 +45,7 @@ def _groups(layers: Layers) -> list[Layers]:
     return list(groups)
 
 
-def _describe(layer: Any, pair: Iterator[Tensor], features: measures.Measures, **sampler: Any) -> LayerStatistics:
+def _describe(layer: Any, pair: Iterable[Tensor], features: measures.Measures, **sampler: Any) -> LayerStatistics:
     inputs, outputs = pair
     heat_map = inputs[0, :_HEAT_MAP_SIDE, :_HEAT_MAP_SIDE].round(decimals=3).tolist()
     return LayerStatistics(
@@ -53,16 +53,17 @@ def _describe(layer: Any, pair: Iterator[Tensor], features: measures.Measures, *
     )
 
 
+def _describe_factors(layer: Any, inputs: Tensor, outputs: Tensor) -> LayerStatistics:
+    pair = [measures.implied_correlation(factor) for factor in (inputs, outputs)]
+    return _describe(layer, pair, measures.measure(inputs, pair[0]))
+
+
 def _laplace(model: nn.Module, layers: Layers, batches: Sequence[Tensor]) -> Iterator[tuple[str, LayerStatistics]]:
     curvature = output_factors(model, layers, batches)
     for group in _groups(layers):
         factors = measures.input_factors(model, group, batches)
         for name in group:
-            features = measures.measure(factors[name])
-            pair = (
-                inverse_correlation(damped(f.double(), measures.DAMPING)) for f in (factors.pop(name), curvature[name])
-            )
-            yield name, _describe(layers[name], pair, features)
+            yield name, _describe_factors(layers[name], factors.pop(name), curvature[name])
 
 
 def _chain(model: nn.Module, group: Layers, x: Tensor, y: Tensor, steps: int, threshold: float) -> sampling.Chain:
@@ -149,7 +150,7 @@ def weight_statistics(
     estimator: str = "laplace",
     layers: str | Sequence[str] | None = None,
     samples: int | None = 2048,
-    batch_size: int = 32,
+    batch_size: int = 16,
     steps: int = 10,
     epochs: float = 10,
     threshold: float = 0.05,

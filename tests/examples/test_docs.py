@@ -48,6 +48,7 @@ def run_benchmark(name, words, patch):
     toy_flags = {
         "fast_suite": "--samples 4 --models pgd masked",
         "speed": "--rounds 1 --threads 1 --models small_cnn",
+        "statistics_memory": "--model small_cnn --samples 4",
         "study": "--train-size 20 --seeds 1 2 --settings PGD",
         "time_to_robustness": "--seeds 0",
         "width": "--case 'a run on 1,000 PNG files' 100",
