@@ -15,7 +15,7 @@ from art_s2o.settings import Recipe
 from art_s2o.versions import package_versions
 
 HERE = Path(__file__).parent
-MILD_S2O: dict[str, Any] = {"alpha": 0.1, "laplace": {"guard": 0.0}}  # fixed, so that new defaults move no result
+MILD_S2O: dict[str, Any] = {"alpha": 0.1, "laplace": {"guard": 0.0}}  # for benchmarks that are not about S²O
 
 
 def parser(description: str | None, *, data: bool = True) -> argparse.ArgumentParser:
