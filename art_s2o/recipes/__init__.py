@@ -48,6 +48,8 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         merged.pop("model_args", None)
     if merged.get("eps_step") is not None and {"eps", "norm", "max_iter"} & set(changes) and "eps_step" not in changes:
         del merged["eps_step"]  # it was chosen for another attack
+    if merged.get("alpha") and merged.get("form", "laplace") != base.get("form", "laplace") and "alpha" not in changes:
+        del merged["alpha"]  # the two forms' strengths are on different scales
     return merged
 
 
