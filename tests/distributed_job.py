@@ -20,12 +20,13 @@ from art_s2o.search import search
 def job(folder, data):
     rank, result = int(os.environ.get("RANK", 0)), {}
     # The last batch of 71 is too small to split, so each rank takes it whole. laplace would count its rows twice.
-    for form, count in (("laplace", 73), ("soft-label", 71)):
+    for form, count in (("laplace", 73), ("laplace", 71), ("soft-label", 71)):
         model = cnn(norm=False, seed=rank)
         options = {"method": "mart", "form": form, "awp": True, "average": 0.5, "accumulate": 2, "seed": 0}
         trainer = AdversarialTrainerS2O(classifier_for(model), BIM(0.05, steps=2), **options)
         trainer.fit(*blobs(count), blobs(150), batch_size=17, nb_epochs=2, verbose=False, flip=True)
-        result[form] = model.state_dict(), trainer._loop.update.learners[0].s2o.state_dict(), trainer.history[-1]
+        s2o = trainer._loop.update.learners[0].s2o
+        result[form, count] = model.state_dict(), s2o.state_dict(), trainer.history[-1]
     ensemble = Ensemble(cnn(norm=False, seed=seed + rank) for seed in (0, 5))
     options = {"lotos": 0.05, "lotos_mal": 0.3, "spectral_limit": 1, "seed": 0}
     trainer = AdversarialTrainerS2O(classifier_for(ensemble), BIM(0.05, steps=2), alpha=0, **options)

@@ -289,3 +289,11 @@ def test_the_default_decorrelates_without_a_collapse(tmp_path, batch_norm, lr):
     assert ours["effective_rank"] > 2 / 3 * control["effective_rank"]
     assert ours["dead_units"] <= control["dead_units"]
     assert accuracy > control_accuracy - 0.02
+
+
+def test_the_default_trains_a_network_without_normalisation(tmp_path):
+    plain = {"width": 8, "features": 64, "batch_norm": False}
+    recipe = load_recipe("digits", model_args=plain, lr=0.03, epochs=8, max_iter=1, validation_interval=8, seed=1)
+    last = train(recipe, tmp_path, device="cpu", progress=False).history()[-1]
+    assert last["validation_clean_accuracy"] > 0.8
+    assert last["dead_units"] <= 6
