@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from art_s2o.adapters.classifier import is_a
+from art_s2o.adapters.classifier import is_a, move_classifier
 from art_s2o.adapters.guard import Proxy, UnitBox, guarded, rebound
 from art_s2o.attacks import PGD, Attack
 from art_s2o.data.arrays import as_tensor
@@ -93,7 +93,7 @@ def _run_art_attack(build: Callable[[Any, int], Any], threat: ThreatModel) -> At
             classes = count_classes(proxy, x)
 
             def classifier(loss: Any) -> Any:
-                return PyTorchClassifier(
+                built = PyTorchClassifier(
                     proxy,
                     nn.CrossEntropyLoss() if loss is None else loss,
                     tuple(x.shape[1:]),
@@ -103,6 +103,8 @@ def _run_art_attack(build: Callable[[Any, int], Any], threat: ThreatModel) -> At
                     else None,
                     device_type="gpu" if x.is_cuda else "cpu",
                 )
+                move_classifier(built, x.device)
+                return built
 
             def replace(_: str, old: Any) -> Any:  # some attacks keep a classifier with a loss of their own
                 return classifier(getattr(old, "_loss", None)) if is_a(old, "art", "BaseEstimator") else old

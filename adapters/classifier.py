@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from art_s2o.network import Normalized, unwrap
+from art_s2o.threat import as_floats
 
 
 def is_a(value: Any, package: str, name: str) -> bool:
@@ -67,6 +69,18 @@ def classifier_module(classifier: Any) -> nn.Module:
     return model
 
 
+def move_classifier(classifier: Any, device: torch.device) -> None:
+    """Move the model and all that ART keeps beside it. ART picks its device once, and has no way to change it."""
+    classifier._model.to(device)
+    if isinstance(classifier.loss, nn.Module):
+        classifier.loss.to(device)
+    if classifier.optimizer is not None and classifier.optimizer.state:
+        classifier.optimizer.load_state_dict(classifier.optimizer.state_dict())  # its state follows the parameters
+    for part in (classifier, *classifier.preprocessing_operations):
+        if hasattr(part, "_device"):
+            part._device = device
+
+
 def as_module(model: Any) -> nn.Module:
     return classifier_module(model) if is_a(model, "art", "PyTorchClassifier") else unwrap(model)
 
@@ -82,7 +96,7 @@ def bounds_of(model: Any, bounds: Any) -> Any:
                 "Set them, or pass bounds, such as (0, 1) or (-np.inf, np.inf)"
             )
         return bounds
-    if bounds is not None and not all(map(np.allclose, bounds, model.clip_values)):
+    if bounds is not None and not all(map(np.allclose, map(as_floats, bounds), model.clip_values)):
         raise ValueError(f"bounds={bounds} contradict the classifier's clip_values {model.clip_values}; leave them out")
     return model.clip_values
 

@@ -11,6 +11,7 @@ from art_s2o.attacks import PGD
 from art_s2o.data.arrays import hard
 from art_s2o.network import as_logits, frozen, unwrap
 from art_s2o.s2o import S2ORegularizer
+from art_s2o.threat import as_floats
 
 
 class S2OTask(ClassificationTask):
@@ -41,7 +42,7 @@ class S2OTask(ClassificationTask):
         if attack is not None and (mean is None or std is None):
             raise ValueError("an attack needs the loader's mean and std, so that eps is in pixel units")
         self.s2o, self.attack = S2ORegularizer(model, form, alpha, layers=layers), attack
-        self._statistics = torch.tensor([mean or [0.0], std or [1.0]])[..., None, None]
+        self._statistics = torch.from_numpy(as_floats([[0], [1]] if attack is None else [mean, std]))[..., None, None]
 
     def _adversarial(self, normalized: Tensor, target: Tensor) -> Tensor:
         assert self.attack is not None

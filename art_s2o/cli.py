@@ -25,6 +25,8 @@ app = App(
     result_action="return_value",
 )
 
+_NO_MEMORY = "the device ran out of memory; lower --batch-size, or use another --device"
+
 
 @dataclass
 class ModelOptions:
@@ -81,7 +83,7 @@ def train(
     Args:
         recipe: A recipe's name or a YAML file. Every flag below replaces one of its fields.
         out: The run folder.
-        device: cpu, cuda or cuda:N; the GPU if there is one.
+        device: cpu, cuda, cuda:N or mps; the GPU if there is one.
         dry_run: Print the settings and a measured time estimate, and write nothing.
         tensorboard: Also log to the folder tensorboard in the run.
         progress: Show a progress bar.
@@ -93,13 +95,15 @@ def train(
     from art_s2o.training.callbacks import TensorBoard
 
     if dry_run or out is None:
-        resolved, seconds = job.estimate(settings, device)
-        _say(
-            f"{yaml.safe_dump(resolved.model_dump(mode='json'), sort_keys=False)}# estimated time: {_duration(seconds)}"
-        )
+        run, seconds = job.estimate(settings, device)
+        resolved = yaml.safe_dump(run.recipe.model_dump(mode="json"), sort_keys=False)
+        _say(f"{resolved}# {run.shortcuts}\n# estimated time: {_duration(seconds)}")
         return
     callbacks = [TensorBoard(out / "tensorboard")] if tensorboard else []
-    history = job.train(settings, out, device=device, callbacks=callbacks, progress=progress).history()
+    run = job.train(settings, out, device=device, callbacks=callbacks, progress=progress)
+    if run.shortcuts and not progress:  # else it stands above the bar
+        _say(run.shortcuts)
+    history = run.history()
     duration = _duration(sum(record["seconds"] for record in history))
     _say(f"{len(history)} epochs in {duration}. {history[-1].get('stopped', '')}".strip())
     if validated := [record for record in history if "validation_robust_accuracy" in record]:
@@ -150,7 +154,7 @@ def evaluate(
         sources: Separately trained runs. Add black-box accuracy against examples made on them to the report.
         transfer: Other runs. Print the black-box transfer table between all, in place of a report.
         batch_size: Samples per pass.
-        device: cpu, cuda or cuda:N; the GPU if there is one.
+        device: cpu, cuda, cuda:N or mps; the GPU if there is one.
         seed: Seed of the attacks.
     """
     from art_s2o.runs import evaluate as job
@@ -206,7 +210,7 @@ def inspect(
         weights: best or last for a run; else a weights file.
         out: The JSON file's path; the page goes beside it. In the run, else here, if not given.
         batch_size: Samples per pass.
-        device: cpu, cuda or cuda:N; the GPU if there is one.
+        device: cpu, cuda, cuda:N or mps; the GPU if there is one.
         seed: Seed of the attack and the sampler.
     """
     from art_s2o.runs.evaluate import open_target
@@ -336,7 +340,7 @@ def search(
     Args:
         recipe: A search recipe's name or a YAML file. Every flag below replaces one of its fields.
         out: The search's folder.
-        device: cpu, cuda or cuda:N; the GPU if there is one.
+        device: cpu, cuda, cuda:N or mps; the GPU if there is one.
         progress: Show progress bars.
     """
     settings = recipes.load_search(recipe, **_given(changes))
@@ -354,6 +358,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             app(arguments, exit_on_error=False, print_error=False)
     except (CycloptsError, ValueError, OSError, ImportError, NonFiniteLoss) as error:
         print(f"art-s2o: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except (RuntimeError, MemoryError) as error:
+        from art_s2o.hardware import out_of_memory
+
+        if not out_of_memory(error):
+            raise
+        print(f"art-s2o: {error if 'batch_size' in str(error) else _NO_MEMORY}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("art-s2o: stopped; the same command goes on from what was saved", file=sys.stderr)

@@ -25,14 +25,23 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
-        raise ValueError(f"unknown device {name!r}; use cpu, cuda or cuda:N") from None
-    if device.type != "cuda":
+        raise ValueError(f"unknown device {name!r}; use cpu, cuda, cuda:N or mps") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(f"device {name} was asked for, but torch finds no GPU")
+        if device.index is None:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) if launched() else torch.cuda.current_device())
+        if device.index >= (count := torch.cuda.device_count()):
+            raise ValueError(f"device {device} was asked for, but torch finds {count} GPU{'s' * (count > 1)}")
         return device
-    if not torch.cuda.is_available():
-        raise ValueError(f"device {name} was asked for, but torch finds no GPU")
-    if device.index is None:
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]) if launched() else torch.cuda.current_device())
-    return device
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise ValueError(f"device {name} was asked for, but torch cannot compute on it here") from None
+    return probe.device
 
 
 def join(device: torch.device) -> None:

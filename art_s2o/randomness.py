@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from art_s2o import hardware
+
 
 def derive(*parts: int) -> int:
     """An independent 32-bit seed for each tuple of whole numbers."""
@@ -24,10 +26,11 @@ def resolve_seed(seed: int | None) -> int:
 
 
 def reseed(seed: int) -> None:
-    """Seed torch (the CPU and the current GPU), NumPy and Python. Call it only inside :func:`seeded`."""
+    """Seed torch (the CPU and every accelerator in use), NumPy and Python. Call it only inside :func:`seeded`."""
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    kind, devices = hardware.seeded_devices()
+    if devices:
+        (torch.cuda.manual_seed_all if kind == "cuda" else torch.mps.manual_seed)(seed)
     np.random.seed(seed)
     random.seed(seed)
 
@@ -36,7 +39,8 @@ def reseed(seed: int) -> None:
 def seeded(*parts: int) -> Iterator[None]:
     """Run a block from a seed of its own, then put the global generators back as they were."""
     numpy_state, python_state = np.random.get_state(), random.getstate()
-    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+    kind, devices = hardware.seeded_devices()
+    with torch.random.fork_rng(devices, device_type=kind):
         try:
             reseed(derive(*parts))
             yield

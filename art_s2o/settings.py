@@ -14,6 +14,8 @@ Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
+FOLLOW_THE_DEVICE = ("amp", "compile")
+
 
 class Training(BaseModel):
     """How the loop trains, whatever the model, data and optimiser."""
@@ -28,6 +30,10 @@ class Training(BaseModel):
     """Its step size; follows from eps and max_iter if not given."""
     beta: Amount | None = None
     """Weight of the consistency term of trades and mart; 6 if not given."""
+    uniform_start: bool = False
+    """Start the attack of trades and mart anywhere in the ball, and not beside the clean input."""
+    attack_batch_statistics: bool = False
+    """In the attack, BatchNorm uses each batch's statistics and not its running ones."""
     ratio: Share = 1.0
     """Share of each batch that is attacked; the rest stays clean."""
     eps_warmup: Amount = 0
@@ -56,6 +62,8 @@ class Training(BaseModel):
     """Epochs before it starts."""
     average: Annotated[float, Field(ge=0, lt=1)] = 0
     """Decay per update of the weight average, which then is the result; 0 turns it off."""
+    average_statistics: bool = True
+    """Average BatchNorm's running statistics too; else they are copied from the model."""
     label_smoothing: Share = 0
     """Share of each target spread over all classes."""
     accumulate: Count = 1
@@ -72,14 +80,14 @@ class Training(BaseModel):
     """Singular vectors per layer in that penalty."""
     lotos_mal: Amount = 0.8
     """Length that a layer may give another member's top direction free of charge."""
-    amp: bool | None = False
-    """bfloat16 autocast. Recipes turn it on for CUDA."""
-    compile: bool | None = False
-    """torch.compile, with CUDA graphs on a GPU. Recipes turn it on for CUDA."""
+    amp: bool | None = None
+    """bfloat16 autocast; if not given, on where it is native and proves as good. Off, the update is in float32."""
+    compile: bool | None = None
+    """torch.compile, with CUDA graphs on a GPU; on for CUDA if not given."""
     attack_amp: bool = True
-    """On a CPU that has bfloat16, run the inner attack's passes in it where that proves as good."""
+    """Let the inner attack run in bfloat16 where that proves as good. Off, only amp turns bfloat16 on."""
     shortcuts: bool = True
-    """Channels-last input, folded BatchNorm, recomputed activations and attack_amp; off is the plain path."""
+    """Off is the plain path, but for amp or compile if they are given."""
     validation_interval: Count = 1
     """Epochs between robust validations; the last epoch always has one."""
     validation_size: Annotated[int, Field(ge=0)] | None = 1000
@@ -125,6 +133,8 @@ class Recipe(Training):
     """Train an ensemble of this many of the model."""
     model_args: dict[str, Any] = {}
     """Arguments of the architecture, as in --model-args.width 32."""
+    norm_momentum: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Momentum of BatchNorm's running statistics; the architecture's own if not given."""
     pretrained: bool = False
     """Start from timm's weights."""
     init_weights: str | None = None
@@ -145,6 +155,8 @@ class Recipe(Training):
     """An .npz file or a folder of class folders with extra or generated data."""
     extra_share: Annotated[float, Field(gt=0, lt=1)] = 0.7
     """Share of each batch taken from extra_data."""
+    extra_generated: bool = False
+    """extra_data come from a generative model of the training set alone. RobustBench does not count those."""
     epochs: Count = 20
     """Passes over the training set."""
     batch_size: Count = 128
@@ -165,10 +177,6 @@ class Recipe(Training):
     """Share of the run over which the learning rate rises from zero."""
     milestones: list[Share] = [0.5, 0.75]
     """Shares of the run at which the step schedule cuts the rate tenfold."""
-    amp: bool | None = None
-    """bfloat16 autocast; on for CUDA if not given."""
-    compile: bool | None = None
-    """torch.compile, with CUDA graphs on a GPU; on for CUDA if not given."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Seed of everything random."""
 

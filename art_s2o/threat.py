@@ -7,9 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from art_s2o import hardware
 from art_s2o.units import Norm, format_radius, parse_norm, parse_radius
 
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
+
+
+def as_floats(values: Any) -> np.ndarray:
+    """A float32 copy of a number, an array, a tensor on any device, or a list of these."""
+    if isinstance(values, list | tuple):
+        values = [as_floats(value) for value in values]
+    return np.array(values.tolist() if isinstance(values, Tensor) else values, dtype=np.float32)
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
@@ -78,7 +86,7 @@ class ThreatModel:
         self.eps = parse_radius(eps)
         self.norm = parse_norm(norm)
         try:
-            low, high = (torch.tensor(np.array(bound, dtype=np.float32)) for bound in bounds)
+            low, high = (torch.from_numpy(as_floats(bound)) for bound in bounds)
             self.low, self.high = torch.broadcast_tensors(low, high)
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(f"bounds must be a pair (lowest, highest), not {bounds!r}") from None
@@ -125,9 +133,9 @@ class ThreatModel:
         low, high = self.bounds_on(x.device)
         rounding = _ROUNDING * (x.abs() + self.eps)
         in_range = (candidate >= torch.minimum(low, x) - rounding) & (candidate <= torch.maximum(high, x) + rounding)
-        excess = ((candidate - x).abs() - rounding).clamp_min(0).flatten(1).double()
+        excess = hardware.in_float64(((candidate - x).abs() - rounding).clamp_min(0).flatten(1))
         distance = torch.linalg.vector_norm(excess, math.inf if self.norm == "Linf" else 2, dim=1)
-        return in_range.flatten(1).all(1) & (distance <= self.eps * (1 + 1e-5))
+        return in_range.flatten(1).all(1) & (distance <= self.eps * (1 + 1e-5)).to(x.device)
 
     def check(self, x: Tensor) -> None:
         """Raise unless ``x`` is finite, lies within the bounds and is in the units that ``eps`` suggests."""

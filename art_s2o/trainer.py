@@ -1,6 +1,7 @@
 """The training loop as an ART ``Trainer``."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 from art.defences.trainer import Trainer
 from art.estimators.classification import PyTorchClassifier
+from torch import nn
 
 from art_s2o import distributed
 from art_s2o.adapters.attacks import adapt, declared
-from art_s2o.adapters.classifier import as_loader, as_module, bounds_of
+from art_s2o.adapters.classifier import as_loader, as_module, bounds_of, move_classifier
 from art_s2o.data.arrays import as_inputs
 from art_s2o.data.batches import Batches, LoadedBatches, ShuffledBatches
 from art_s2o.data.samples import Samples, collect
@@ -85,6 +87,13 @@ class AdversarialTrainerS2O(Trainer):
         if distributed.launched():
             self._device = distributed.choose_device(self._device.type)
             distributed.join(self._device)
+            move_classifier(classifier, self._device)
+        if isinstance(classifier.model, nn.DataParallel) and len(classifier.model.device_ids) != 1:
+            warnings.warn(
+                f"nn.DataParallel is left out, and training runs on {self._device} alone; "
+                "start the script with torchrun to use several GPUs",
+                stacklevel=2,
+            )
         self._loop = Loop(
             as_module(classifier).to(self._device),
             classifier.optimizer,
@@ -100,6 +109,11 @@ class AdversarialTrainerS2O(Trainer):
     def history(self) -> list[dict[str, Any]]:
         """One record per epoch, over all calls of ``fit``."""
         return self._loop.progress.history
+
+    @property
+    def shortcuts(self) -> str | None:
+        """One line that says which shortcuts the last update took, and why it left any."""
+        return self._loop.shortcuts
 
     def fit(
         self,

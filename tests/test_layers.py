@@ -21,6 +21,7 @@ LAYERS = [
     "models data recipes",
     "network threat settings",
     "store distributed randomness imports units errors tables figures versions",
+    "hardware",
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 PEERS = {"art", "torchattacks", "pyautoattack", "robustbench"}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from art_s2o import hardware
 from art_s2o.threat import ThreatModel
 
 
@@ -22,7 +23,9 @@ def as_tensor(values: Any) -> Tensor:
 
 def as_inputs(x: Any, threat: ThreatModel, device: torch.device | None = None) -> Tensor:
     """Float32 in the units of the bounds: uint8 images are divided by 255 under the bounds [0, 1]."""
-    tensor = as_tensor(x).to(device, non_blocking=device is not None and device.type == "cuda")
+    tensor = as_tensor(x)
+    if device is not None:
+        tensor = hardware.upload(tensor, device)
     if tensor.ndim < 2:
         raise ValueError(f"the input must have shape (samples, features...), not {tuple(tensor.shape)}")
     if tensor.dtype == torch.uint8 and tensor.ndim > 2 and threat.extent == (0, 1):

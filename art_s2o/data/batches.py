@@ -1,6 +1,6 @@
 """Training batches. Their order follows from the seed and the epoch, so a run can resume at any batch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -8,20 +8,26 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from art_s2o import distributed
+from art_s2o import distributed, hardware
+from art_s2o.data.ahead import decode_ahead
 from art_s2o.data.arrays import as_inputs, as_targets, soft
 from art_s2o.data.augment import crop_and_flip
+from art_s2o.data.folders import ImageFiles
 from art_s2o.data.samples import Samples, as_pair
 from art_s2o.randomness import derive
 from art_s2o.threat import ThreatModel
 
 
 class Shard(NamedTuple):
-    """This rank's part of a batch, and how many samples the whole batch has."""
+    """This rank's part of a batch, and how many samples the whole batch has.
+
+    A batch that is not of the ``usual`` shape, such as an epoch's last, is not worth compiling for.
+    """
 
     x: Tensor
     target: Tensor
     batch_size: int
+    usual: bool = True
 
 
 class Batches(Protocol):
@@ -31,14 +37,37 @@ class Batches(Protocol):
         """The epoch's batches from number ``start`` on. Each is drawn with the global generators freshly seeded."""
 
 
-def _mine(count: int) -> slice:
-    """Every rank takes a batch whole if some would otherwise get less than the two samples that BatchNorm needs."""
+def _mine(count: int, skipped: int = 0) -> slice:
+    """Every rank takes a batch whole if some would otherwise get less than the two samples that BatchNorm needs.
+
+    With ``skipped``, the slice is of what follows that many samples.
+    """
     ranks = distributed.world_size()
-    return slice(distributed.rank(), None, ranks) if count >= 2 * ranks else slice(None)
+    return slice((distributed.rank() - skipped) % ranks, None, ranks) if count >= 2 * ranks else slice(None)
 
 
-def _shard(x: Tensor, target: Tensor, count: int) -> Shard:
-    return Shard(x, target, count if _mine(count).step else count * distributed.world_size())
+def _shard(x: Tensor, target: Tensor, count: int, usual: bool) -> Shard:
+    return Shard(x, target, count if _mine(count).step else count * distributed.world_size(), usual)
+
+
+def _read(samples: Samples, plan: Sequence[Tensor], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each batch of indices in ``plan`` as inputs, in their own dtype, and targets on ``device``."""
+    if isinstance(samples.x, ImageFiles):
+        images = decode_ahead(samples.x, list(map(samples.locate, plan)), pin=hardware.describe(device).cudnn)
+        batches: Iterable[tuple[Tensor, Tensor]] = zip(images, (samples.y[indices] for indices in plan), strict=True)
+    else:
+        batches = map(samples.take, plan)
+    for x, target in batches:
+        yield hardware.upload(x, device), hardware.upload(target, device)
+
+
+def _mixed(inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """One shuffled batch: a share of it, such as S²O's clean pass, must see both kinds."""
+    if classes := max((target.shape[1] for target in targets if target.ndim == 2), default=0):
+        targets = [soft(target, classes) for target in targets]
+    x, target = torch.cat(list(inputs)), torch.cat(list(targets))
+    order = torch.randperm(len(x), device=x.device)
+    return x[order], target[order]
 
 
 class ShuffledBatches:
@@ -58,7 +87,6 @@ class ShuffledBatches:
         flip: bool = False,
         extra: Samples | None = None,
         extra_share: float = 0.0,
-        drop_last: bool = False,
     ) -> None:
         if batch_size < 1:
             raise ValueError(f"batch_size must be 1 or more, not {batch_size}")
@@ -73,9 +101,9 @@ class ShuffledBatches:
         self._extra_share = 0.0 if extra is None else extra_share
         full, rest = divmod(len(samples), batch_size)
         self._sizes = [batch_size] * full
-        if rest == 1 and full and not drop_last:
+        if rest == 1 and full:
             self._sizes[-1] += 1  # BatchNorm cannot train on a single sample
-        elif rest and not (drop_last and full):
+        elif rest:
             self._sizes.append(rest)
         self.length: int | None = len(self._sizes)
 
@@ -86,23 +114,21 @@ class ShuffledBatches:
         orders = [torch.randperm(len(self._sets[0]), generator=generator)[: sum(own)]]
         if len(self._sets) > 1:
             orders.append(torch.randint(len(self._sets[1]), (sum(extra),), generator=generator))
-        plans = [
-            order.to(part.y.device).split(sizes)
-            for order, part, sizes in zip(orders, self._sets, (own, extra), strict=False)
-        ]
-        for index in range(start, len(self._sizes)):
-            parts = [part.take(plan[index]) for part, plan in zip(self._sets, plans, strict=True) if len(plan[index])]
-            x = torch.cat(
-                [as_inputs(crop_and_flip(x, self._crop, self._flip), self._threat, self._device) for x, _ in parts]
-            )
-            targets = [target.to(self._device) for _, target in parts]
-            if classes := max((target.shape[1] for target in targets if target.ndim == 2), default=0):
-                targets = [soft(target, classes) for target in targets]
-            target = torch.cat(targets)
-            if len(parts) > 1:  # a share of the batch, such as S²O's clean pass, must see both kinds
-                order = torch.randperm(len(x), device=self._device)
-                x, target = x[order], target[order]
-            yield _shard(x[_mine(len(x))], target[_mine(len(x))], len(x))
+        # This rank's rows of each set, had it taken its part of the whole batch with the sets one after the other.
+        parts = [[_mine(size) for size in self._sizes], list(map(_mine, self._sizes, own))]
+        readers = []
+        for order, samples, sizes, mine in zip(orders, self._sets, (own, extra), parts, strict=False):
+            plan = [rows[part] for rows, part in zip(order.to(samples.y.device).split(sizes), mine, strict=True)]
+            readers.append(_read(samples, plan[start:], self._device))
+        for index, read in enumerate(zip(*readers, strict=True), start):
+            inputs = [
+                as_inputs(crop_and_flip(x, self._crop, self._flip, mine[index], sizes[index]), self._threat)
+                for (x, _), sizes, mine in zip(read, (own, extra), parts, strict=False)
+            ]
+            x, target = inputs[0], read[0][1]
+            if len(read) > 1:
+                x, target = _mixed(inputs, [target for _, target in read])
+            yield _shard(x, target, self._sizes[index], self._sizes[index] == self._sizes[0])
 
 
 class LoadedBatches:
@@ -119,6 +145,7 @@ class LoadedBatches:
     ) -> None:
         self._open, self.length, self._sampler = open_epoch, length, sampler
         self._threat, self._device, self._num_classes = threat, device, num_classes
+        self._shape: torch.Size | None = None
 
     def epoch(self, seed: int, epoch: int, start: int) -> Iterator[Shard]:
         sharded = isinstance(self._sampler, data.DistributedSampler)
@@ -127,8 +154,11 @@ class LoadedBatches:
         for x, y in map(as_pair, islice(self._open(), start, None)):
             x = as_inputs(x, self._threat)
             self._threat.check(x)
-            x, target = x.to(self._device), as_targets(y, self._num_classes, len(x)).to(self._device)
-            if sharded:
-                yield Shard(x, target, len(x) * distributed.world_size())
-            else:
-                yield _shard(x[_mine(len(x))], target[_mine(len(x))], len(x))
+            self._shape = self._shape or x.shape
+            count, usual, mine = len(x), x.shape == self._shape, slice(None) if sharded else _mine(len(x))
+            x, target = (hardware.upload(t[mine], self._device) for t in (x, as_targets(y, self._num_classes, count)))
+            yield (
+                Shard(x, target, count * distributed.world_size(), usual)
+                if sharded
+                else _shard(x, target, count, usual)
+            )

@@ -1,6 +1,7 @@
 """Folders of images, one subfolder per class, decoded as they are needed."""
 
 import hashlib
+import math
 import statistics
 import unicodedata
 from collections.abc import Sequence
@@ -31,12 +32,15 @@ def class_folders(folder: Path) -> dict[str, Path]:
 def _decode(path: Path, channels: int) -> Image.Image:
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
+            file.load()
+            ImageOps.exif_transpose(file, in_place=True)
+            image: Image.Image = file
             if image.mode.startswith("I"):  # 16 bits, which convert() would clip and not scale
                 image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-            return image.convert("RGBA" if "transparency" in image.info else image.mode).convert(
-                "L" if channels == 1 else "RGB"
-            )
+            if "transparency" in image.info:
+                image = image.convert("RGBA")
+            mode = "L" if channels == 1 else "RGB"
+            return image if image.mode == mode else image.convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read the image {path}: {error}") from error
 
@@ -48,19 +52,26 @@ class ImageFiles:
         if len(shape) != 3 or shape[0] not in (1, 3) or max(shape[1:]) > MAX_SIDE:
             raise ValueError(f"images must have 1 or 3 channels and sides of at most {MAX_SIDE}, not {tuple(shape)}")
         self.paths, self.shape = paths, (len(paths), *shape)
+        self.bytes_each = math.prod(shape)
 
     def _read(self, row: int) -> np.ndarray:
         _, channels, height, width = self.shape
         image = _decode(self.paths[row], channels)
         if image.size != (width, height):
             image = ImageOps.fit(image, (width, height))
-        return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+        return np.asarray(image).reshape(height, width, channels)
+
+    def decode(self, rows: Sequence[int], threads: int = 1) -> torch.Tensor:
+        """NCHW, in the channels-last layout that the files have."""
+        images = np.empty((len(rows), *self.shape[2:], self.shape[1]), np.uint8)
+        with ThreadPoolExecutor(threads) as pool:
+            for index, image in enumerate((pool.map if threads > 1 else map)(self._read, rows)):
+                images[index] = image
+        return torch.from_numpy(images).permute(0, 3, 1, 2)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        if self.shape[2] * self.shape[3] <= 64 * 64:  # threads only slow the decoding of thumbnails
-            return np.stack([self._read(row) for row in rows])
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return np.stack(list(pool.map(self._read, rows)))
+        thumbnails = self.shape[2] * self.shape[3] <= 64 * 64  # threads only slow their decoding
+        return self.decode(rows.tolist(), 1 if thumbnails else torch.get_num_threads()).contiguous().numpy()
 
     def describe(self, rows: np.ndarray) -> str:
         return "\n".join(f"{self.paths[row].name} {self.paths[row].stat().st_size}" for row in rows)

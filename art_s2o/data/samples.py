@@ -42,16 +42,16 @@ class Samples:
         """As many as the labels show."""
         return self.y.shape[1] if self.y.ndim == 2 else int(self.y.max()) + 1
 
-    def _locate(self, indices: Tensor) -> Tensor:
+    def locate(self, indices: Tensor) -> Tensor:
         return indices if self._rows is None else self._rows[indices.to(self._rows.device)]
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        rows = self._locate(indices)
+        rows = self.locate(indices)
         x = self.x[rows.to(self.x.device)] if isinstance(self.x, Tensor) else self.x[rows.cpu().numpy()]
         return as_tensor(x), self.y[indices.to(self.y.device)]
 
     def subset(self, indices: Tensor) -> "Samples":
-        return Samples(self.x, self.y[indices], rows=self._locate(indices))
+        return Samples(self.x, self.y[indices], rows=self.locate(indices))
 
     def first(self, count: int | None) -> "Samples":
         return self if count is None or count >= len(self) else self.subset(torch.arange(count))
@@ -66,10 +66,15 @@ class Samples:
         """The set as one tensor on ``device``, in its own dtype, if it is small. A large one stays streamed."""
         if device.type == "cpu" and isinstance(self.x, Tensor | np.ndarray):
             return self
-        if self.take(torch.arange(1))[0].nbytes * len(self) > RESIDENT_BYTES:
+        first = self.take(torch.arange(1))[0]
+        if first.nbytes * len(self) > RESIDENT_BYTES:
             return self
-        x, y = self.take(torch.arange(len(self)))
-        return Samples(x.to(device), y.to(device))
+        dtype = torch.float32 if first.dtype == torch.float64 else first.dtype  # the model takes nothing wider
+        x = torch.empty(len(self), *self.shape, dtype=dtype, device=device)
+        size = max(64, _BLOCK_VALUES // first.numel())
+        for place, (block, _) in zip(x.split(size), self.blocks(size), strict=True):
+            place.copy_(block.to(dtype))
+        return Samples(x, self.y.to(device))
 
     def blocks(self, size: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         for indices in torch.arange(len(self)).split(size or max(1, _BLOCK_VALUES // int(np.prod(self.shape)))):
@@ -86,7 +91,7 @@ class Samples:
             for x, _ in self.blocks():
                 digest.update(x.cpu().numpy().tobytes())
         else:
-            digest.update(self.x.describe(self._locate(torch.arange(len(self))).numpy()).encode())
+            digest.update(self.x.describe(self.locate(torch.arange(len(self))).numpy()).encode())
         return digest.hexdigest()
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from art_s2o import distributed, store
+from art_s2o import distributed, hardware, store
 from art_s2o.adapters.classifier import bounds_of
 from art_s2o.data.arrays import as_inputs, as_labels
 from art_s2o.data.fingerprint import DataFingerprint
@@ -47,12 +47,6 @@ class _Plan:
     batch_size: int
     seed: int
     keep_adversarial: bool
-
-
-def _out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
-    )
 
 
 def _attack_chunk(plan: _Plan, x: Tensor, y: Tensor, offset: int, bar: tqdm) -> Outcome:
@@ -87,7 +81,7 @@ def _attack_within_memory(plan: _Plan, x: Tensor, y: Tensor, offset: int, bar: t
             with seeded(plan.seed, offset):
                 return _attack_chunk(plan, x, y, offset, bar)
         except (RuntimeError, MemoryError) as error:
-            if not _out_of_memory(error) or plan.batch_size == 1:
+            if not hardware.out_of_memory(error) or plan.batch_size == 1:
                 raise
         plan.batch_size //= 2
         torch.cuda.empty_cache()
@@ -204,7 +198,7 @@ def evaluate(
                 bar.update(len(inputs))
     setup |= {
         "batch_size": plan.batch_size,
-        "device": torch.cuda.get_device_name(subject.device) if subject.device.type == "cuda" else str(subject.device),
+        "device": hardware.describe(subject.device).name,
         "data_fingerprint": str(data),
         "versions": package_versions(),
     }

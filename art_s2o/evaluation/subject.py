@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_s2o import distributed
+from art_s2o import distributed, hardware
 from art_s2o.adapters.classifier import as_module
 from art_s2o.network import Forward, Prepared, as_logits, count_classes, device_of, frozen
 
@@ -21,12 +21,12 @@ class Subject:
 
     def meet(self, x: Tensor) -> None:
         """Check the model against the first samples."""
-        self._example = x[:3].clone()
+        self._example = x[:3].clone(memory_format=torch.contiguous_format)
         self.num_classes = count_classes(self.model, self._example)
 
     @cached_property
     def prepared(self) -> Prepared:
-        return Prepared(self.model, self._example, channels_last=self._prepare, fold=self._prepare)
+        return Prepared(self.model, self._example, channels_last=self._prepare, fold=self._prepare, exact=True)
 
     def counted(self, forward: Forward) -> Forward:
         def count_backward(gradient: Tensor) -> None:
@@ -53,21 +53,6 @@ class Subject:
 
 
 @contextmanager
-def _exact_float32(device: torch.device) -> Iterator[None]:
-    """No autocast, and on a GPU no TF32, which is on by default for convolutions."""
-    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul] if device.type == "cuda" else []  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
-
-
-@contextmanager
 def examined(model: Any, device: str | torch.device | None, prepare: bool = True) -> Iterator[Subject]:
     """The model itself where it is in float32 on ``device``; else a copy that is."""
     with torch.inference_mode(False):
@@ -80,5 +65,5 @@ def examined(model: Any, device: str | torch.device | None, prepare: bool = True
             for t in tensors
         ):
             module = copy.deepcopy(module).to(place, torch.float32)
-        with frozen(module), _exact_float32(place):
+        with frozen(module), hardware.exact_float32(place):
             yield Subject(module, place, prepare)

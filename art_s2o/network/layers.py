@@ -1,16 +1,20 @@
 """Finding a classifier's head, and listening to layers for the length of a block."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from art_s2o.network.ensemble import Ensemble
-from art_s2o.network.wrappers import split_normalization
+from art_s2o.network.wrappers import as_logits, split_normalization
 
 Calls = list[tuple[str, Any]]
+
+_REPLICATE = "_replicate_for_data_parallel"
 
 
 def weight_layers(model: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
@@ -73,17 +77,46 @@ class Tap:
         return result
 
 
+class _Replicas:
+    """``nn.DataParallel`` copies a module's attributes, and with them a tap that would call the first GPU's module.
+
+    Here each replica gets a tap of its own, and what the replicas note in one pass is joined into one call.
+    """
+
+    def __init__(self, taps: Mapping[str, Tap]) -> None:
+        self._taps, self._made = taps, Counter[str]()
+        self._calls: dict[int, Calls] = defaultdict(list)
+
+    def make(self, tap: Tap) -> nn.Module:
+        if any(self._calls.values()):
+            self.join()
+        replica = type(tap.module)._replicate_for_data_parallel(tap.module)
+        del vars(replica)["forward"], vars(replica)[_REPLICATE]
+        vars(replica)["forward"] = Tap(tap.name, replica, self._calls[self._made[tap.name]], tap.output).forward
+        self._made[tap.name] += 1
+        return replica
+
+    def join(self) -> None:
+        for same_call in zip(*filter(None, self._calls.values()), strict=True):
+            name, parts = same_call[0][0], [as_logits(value) for _, value in same_call]
+            self._taps[name].calls.append((name, torch.cat([part.to(parts[0].device) for part in parts])))
+        self._calls.clear()
+        self._made.clear()
+
+
 @contextmanager
 def listening(taps: Mapping[str, Tap]) -> Iterator[None]:
     """Put the taps in place. Nothing stays on the model afterwards, so it can be copied, averaged and saved."""
-    own = {name: vars(tap.module).get("forward") for name, tap in taps.items()}
+    own, replicas = {name: vars(tap.module).get("forward") for name, tap in taps.items()}, _Replicas(taps)
     try:
         for tap in taps.values():
-            vars(tap.module)["forward"] = tap.forward
+            vars(tap.module).update({"forward": tap.forward, _REPLICATE: partial(replicas.make, tap)})
         yield
+        replicas.join()
     finally:
         for name, tap in taps.items():
-            vars(tap.module).pop("forward", None)
+            for attribute in ("forward", _REPLICATE):
+                vars(tap.module).pop(attribute, None)
             if own[name] is not None:
                 vars(tap.module)["forward"] = own[name]
 

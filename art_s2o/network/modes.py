@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from art_s2o import hardware
+
 
 def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), torch.device("cpu"))
@@ -44,7 +46,8 @@ def frozen(model: nn.Module) -> Iterator[None]:
             model.eval()
             for parameter in trainable:
                 parameter.requires_grad_(False)
-            yield
+            with hardware.differentiable_rnns(model):
+                yield
         finally:
             for parameter in trainable:
                 parameter.requires_grad_(True)
@@ -56,6 +59,16 @@ def training(model: nn.Module) -> Iterator[None]:
     with _restoring_modes(model), torch.enable_grad():
         if not model.training:
             model.train()
+        yield
+
+
+@contextmanager
+def frozen_but_for_batch_statistics(model: nn.Module) -> Iterator[None]:
+    """:func:`frozen`, but a BatchNorm that was in train mode goes on using each batch's statistics."""
+    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
+    with frozen(model), frozen_statistics(model):
+        for norm in norms:
+            norm.training = True
         yield
 
 

@@ -1,28 +1,39 @@
 """A quicker way to run a frozen model: channels-last input, and BatchNorm folded into the layer before it."""
 
 import copy
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from art_s2o import hardware
 from art_s2o.network.modes import supernets
 from art_s2o.network.wrappers import Forward, as_logits, twin
 from art_s2o.randomness import seeded
 
 _FOLDABLE = {(nn.Conv2d, nn.BatchNorm2d), (nn.Conv1d, nn.BatchNorm1d), (nn.Linear, nn.BatchNorm1d)}
 
+CHANNELS_LAST, FOLDING = "channels-last", "folded BatchNorm"
+_LEAST_GAIN = 0.9
+
 
 class _Scaled(nn.Module):
     """A BatchNorm in eval mode as a scale and a shift, whose backward pass is one product."""
 
+    scale: Tensor
+    shift: Tensor
+
     def __init__(self, norm: nn.BatchNorm2d) -> None:
         super().__init__()
         self.sources = (norm,)
+        for name, term in zip(("scale", "shift"), scale_and_shift(norm), strict=True):
+            self.register_buffer(name, term.detach()[:, None, None].clone())
 
     @torch.no_grad()
     def refresh(self) -> None:
-        self.scale, self.shift = (term[:, None, None] for term in scale_and_shift(*self.sources))
+        for buffer, term in zip((self.scale, self.shift), scale_and_shift(*self.sources), strict=True):
+            buffer.copy_(term[:, None, None])
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addcmul(self.shift.to(x.dtype), x, self.scale.to(x.dtype))
@@ -93,21 +104,40 @@ def _response(forward: Forward, x: Tensor) -> list[Tensor]:
     return [logits.detach(), *torch.autograd.grad(logits, x, weights, materialize_grads=True)]
 
 
+def first_line(error: BaseException) -> str:
+    """Why a shortcut failed, in a few words. Running out of memory is no fault of the shortcut, and is raised."""
+    if hardware.out_of_memory(error):
+        raise error
+    return (str(error).strip().partition("\n")[0] or type(error).__name__)[:120]
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return list(chain(model.parameters(), model.buffers()))
+
+
 class Prepared:
-    """Logits of ``model``, by each shortcut that gives its plain logits and input gradients on ``example``.
+    """Logits of ``model``, by each shortcut that serves an attack as well as the plain model does on ``example``.
 
     Create and call it inside ``frozen(model)``, and call :meth:`refresh` after the weights change. The model itself
     is never altered.
+
+    Args:
+        exact: The arithmetic is plain float32, so the input gradients themselves have to agree. Under TF32 rounding
+            alone moves them by up to a third, and only the loss that a step along them gains is compared.
+
+    Attributes:
+        status: Each shortcut that concerns this model, with the reason why it is off, or None if it is on.
     """
 
-    def __init__(self, model: nn.Module, example: Tensor, *, channels_last: bool = True, fold: bool = True) -> None:
-        self._module = model
+    def __init__(
+        self, model: nn.Module, example: Tensor, *, channels_last: bool = True, fold: bool = True, exact: bool = False
+    ) -> None:
+        self._model, self._module, self._exact, self._sources = model, model, exact, _tensors(model)
         self._folded: list[_Folded | _Scaled] = []
         self.channels_last = False
+        self.status: dict[str, str | None] = {}
         channels_last &= example.ndim == 4 and any(isinstance(module, nn.Conv2d) for module in model.modules())
         fold &= any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
-        fold &= not any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in model.modules())
-        fold &= not supernets(model)
         if not (channels_last or fold):
             return
         with seeded(0):
@@ -115,26 +145,50 @@ class Prepared:
             plain = _response(self, example)
             if channels_last:
                 self.channels_last = True
-                self.channels_last = self._agrees(example, plain)
+                self.status[CHANNELS_LAST] = self._objection(example, plain)
+                self.channels_last = not self.status[CHANNELS_LAST]
             if fold:
-                try:
-                    self._module, self._folded = _fold(model, self.channels_last)
-                except Exception:  # tracing fails in as many ways as there are models
-                    return
-                self.refresh()
-                if not (self._folded and self._agrees(example, plain)):
+                self.status[FOLDING] = self._try_folding(example, plain)
+                if self.status[FOLDING]:
                     self._module, self._folded = model, []
 
-    def _agrees(self, example: Tensor, plain: list[Tensor]) -> bool:
+    def _try_folding(self, example: Tensor, plain: list[Tensor]) -> str | None:
+        if any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in self._model.modules()):
+            return "the model has hooks"
+        if supernets(self._model):
+            return "a supernet changes at every update"
+        try:
+            self._module, self._folded = _fold(self._model, self.channels_last)
+        except Exception as error:  # tracing fails in as many ways as there are models
+            return f"the model cannot be traced: {first_line(error)}"
+        self.refresh()
+        return self._objection(example, plain) if self._folded else "the model has no plain BatchNorm to fold"
+
+    def _objection(self, example: Tensor, plain: list[Tensor]) -> str | None:
         try:
             response = _response(self, example)
-        except Exception:  # such as .view on a channels-last tensor
+        except Exception as error:  # such as .view on a channels-last tensor
+            return f"the model fails with it: {first_line(error)}"
+        if [part.shape for part in response] != [part.shape for part in plain]:
+            return "it changes the model's output"
+        if not (response[0] - plain[0]).norm() <= (2e-3 if self._exact else 5e-2) * plain[0].norm():
+            return "it changes the logits"
+        for ours, theirs in zip(response[1:], plain[1:], strict=True):
+            # A ReLU that rounding tips over moves the gradient far more than it moves the logits.
+            if self._exact and not (ours - theirs).norm() <= 5e-2 * theirs.norm():
+                return "it changes the input gradient"
+            if not (theirs * ours.sign()).sum() >= _LEAST_GAIN * theirs.abs().sum():
+                return "it weakens the attack"
+        return None
+
+    def still_serves(self, model: nn.Module, example: Tensor) -> bool:
+        """Whether this stands for ``model`` as it is now. Code that was compiled for it can then be kept."""
+        if model is not self._model or list(map(id, _tensors(model))) != list(map(id, self._sources)):
             return False
-        # A ReLU that rounding tips over moves the gradient far more than it moves the logits.
-        return len(response) == len(plain) and all(
-            ours.shape == theirs.shape and (ours - theirs).norm() <= tolerance * theirs.norm()
-            for ours, theirs, tolerance in zip(response, plain, (2e-3, 5e-2), strict=False)
-        )
+        self.refresh()
+        with seeded(0):
+            example = example[:2].contiguous()
+            return not (self._folded and self._objection(example, _response(lambda x: as_logits(model(x)), example)))
 
     @property
     def folds(self) -> int:

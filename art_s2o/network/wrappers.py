@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from art_s2o import hardware
+
 Forward = Callable[[Tensor], Tensor]
 
 _HOLDERS = {
@@ -30,8 +32,10 @@ class Normalized(nn.Module):
     def __init__(self, net: nn.Module, mean: Any, std: Any, *, per_channel: bool = True) -> None:
         super().__init__()
         self.net = net
+        device = next((tensor.device for tensor in (*net.parameters(), *net.buffers())), None)
         for name, value in (("mean", mean), ("std", std)):
-            tensor = torch.tensor(np.array(value, dtype=np.float32))
+            value = np.array(value) if isinstance(value, np.ndarray) else value  # torch refuses negative strides
+            tensor = torch.as_tensor(value, dtype=torch.float32).detach().to(device, copy=True)
             if per_channel and tensor.ndim == 1:
                 tensor = tensor.reshape(-1, 1, 1)
             self.register_buffer(name, tensor, persistent=False)
@@ -81,10 +85,12 @@ def as_logits(output: Any) -> Tensor:
 @torch.no_grad()
 def count_classes(model: Forward, x: Tensor) -> int:
     """Run the model, which must be in eval mode, on a few samples and check that it gives one row of logits each."""
-    x = x[:3]
+    x = x[:3].contiguous()
     try:
         logits = as_logits(model(x))
     except (RuntimeError, AssertionError) as error:
+        if hardware.out_of_memory(error):
+            raise
         hint = " Channels seem to come last: transpose to NCHW." if x.ndim == 4 and x.shape[-1] in (1, 3) else ""
         raise ValueError(f"the model cannot take samples of shape {tuple(x.shape[1:])}.{hint} ({error})") from error
     if logits.shape in ((len(x),), (len(x), 1)):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from art_s2o import distributed
+from art_s2o import distributed, hardware
 from art_s2o.attacks.descent import input_gradient
 from art_s2o.attacks.losses import margin
 from art_s2o.data.sources import dataset_name
@@ -81,7 +81,7 @@ class RunExport:
         assert self.board is not None
         surviving = 0.5 if self.report is None else max(self.report.robust_accuracy, 0.01)
         with examined(self.model, distributed.choose_device(device)) as subject:
-            count = 256 if subject.device.type == "cuda" else 16
+            count = 16 if hardware.describe(subject.device).is_host else 256
             x = torch.full((count, *self.run.data["shape"]), 0.5, device=subject.device)
             subject.meet(x)
             seconds = []

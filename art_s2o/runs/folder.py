@@ -30,6 +30,7 @@ class Run:
     data: dict[str, Any]
     versions: dict[str, str]
     finished: bool = False
+    shortcuts: str | None = None
 
     @classmethod
     def open(cls, folder: store.StrPath) -> "Run":
@@ -37,7 +38,8 @@ class Run:
         if not is_run(folder):
             raise ValueError(f"{folder} is not a run folder: it has no run.json")
         record = store.read_record(folder / "run.json", _KIND, FORMAT_VERSION)
-        return cls(folder, Recipe.parse(record["recipe"]), record["data"], record["versions"], record["finished"])
+        rest = record["data"], record["versions"], record["finished"], record.get("shortcuts")
+        return cls(folder, Recipe.parse(record["recipe"]), *rest)
 
     def save(self) -> None:
         record = {
@@ -45,6 +47,7 @@ class Run:
             "data": self.data,
             "versions": self.versions,
             "finished": self.finished,
+            "shortcuts": self.shortcuts,
         }
         store.write_record(self.folder / "run.json", _KIND, FORMAT_VERSION, record)
 
@@ -100,6 +103,11 @@ class Run:
 
 def is_run(folder: store.StrPath) -> bool:
     return (Path(folder) / "run.json").is_file()
+
+
+def has_progress(folder: Path) -> bool:
+    """Whether the run in ``folder`` has saved anything beside its settings."""
+    return any(path.name not in ("run.json", "tensorboard") for path in folder.glob("[!.]*"))
 
 
 def load_model(run_dir: store.StrPath, weights: str = "best") -> nn.Module:

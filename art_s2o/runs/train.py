@@ -19,10 +19,12 @@ from art_s2o.data.samples import Samples
 from art_s2o.data.sources import absolute, open_extra, open_split
 from art_s2o.network import Normalized, load_weights, split_normalization, training
 from art_s2o.randomness import seeded
-from art_s2o.runs.folder import CHECKPOINT, Run, is_run
+from art_s2o.runs.folder import CHECKPOINT, Run, has_progress, is_run
 from art_s2o.runs.optimization import create_optimizer, create_scheduler
-from art_s2o.settings import Recipe
+from art_s2o.settings import FOLLOW_THE_DEVICE, Recipe
 from art_s2o.training import Callback, Loop, monitor
+from art_s2o.training.loop import explaining_memory
+from art_s2o.training.shortcuts import why_not_compiled
 from art_s2o.versions import package_versions
 
 CHECKPOINT_SECONDS = 300
@@ -39,16 +41,11 @@ class _Job:
     updates: int
 
 
-def _resolve(recipe: Recipe, device: torch.device) -> Recipe:
+def _resolve(recipe: Recipe) -> Recipe:
     if recipe.eps is None or recipe.data is None:
         raise ValueError(f"{'eps' if recipe.eps is None else 'data'} is not set; give it in the recipe or as a flag")
-    changes: dict[str, Any] = {
-        name: device.type == "cuda" for name in ("amp", "compile") if getattr(recipe, name) is None
-    }
-    for name in _PATHS:
-        if (path := getattr(recipe, name)) is not None:
-            changes[name] = absolute(path)
-    return recipe.model_copy(update=changes)
+    paths = {name: absolute(path) for name in _PATHS if (path := getattr(recipe, name)) is not None}
+    return recipe.model_copy(update=paths)
 
 
 def split(samples: Samples, recipe: Recipe) -> tuple[Samples, Samples | None]:
@@ -59,8 +56,9 @@ def split(samples: Samples, recipe: Recipe) -> tuple[Samples, Samples | None]:
     return samples.subset(kept.sort().values), samples.subset(order[:held]) if held else None
 
 
+@explaining_memory()
 def _set_up(recipe: Recipe, folder: Path, device: torch.device, resuming: bool = False) -> _Job:
-    recipe = _resolve(recipe, device)
+    recipe = _resolve(recipe)
     assert recipe.data is not None
     shape = None if recipe.image_size is None else (3, recipe.image_size, recipe.image_size)
     samples, classes = open_split(recipe.data, "train", shape)
@@ -89,7 +87,6 @@ def _set_up(recipe: Recipe, folder: Path, device: torch.device, resuming: bool =
         flip=recipe.flip,
         extra=extra,
         extra_share=recipe.extra_share,
-        drop_last=bool(recipe.compile),
     )
     model = run.build_model(recipe.pretrained)
     if isinstance(model, Normalized) and recipe.mean is None:
@@ -98,6 +95,9 @@ def _set_up(recipe: Recipe, folder: Path, device: torch.device, resuming: bool =
     if recipe.init_weights is not None and not resuming:
         source = recipe.init_weights
         load_weights(model, Run.open(source).weights() if is_run(source) else source)
+    for module in model.modules() if recipe.norm_momentum else ():
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+            module.momentum = recipe.norm_momentum
     optimizer = create_optimizer(model.to(device), recipe)
     loop = Loop(model, optimizer, run.threat, recipe, num_classes)
     s2o = loop.update.learners[0].s2o
@@ -116,19 +116,23 @@ def plan(recipe: Recipe, device: torch.device) -> Run:
 
 
 def _claim(run: Run) -> None:
-    """Start ``run`` in its folder, or make sure that the run which is there is this one."""
-    if not is_run(run.folder):
+    """Start ``run`` in its folder, or make sure that the run which is there is this one.
+
+    A run that has saved nothing, as when memory ran out in its first update, gives way. ``amp`` and ``compile`` follow
+    the device unless they are given, so that a run can move between devices.
+    """
+    if not (is_run(run.folder) and has_progress(run.folder)):
         run.save()
         return
     stored = Run.open(run.folder)
     for name, value in run.recipe.model_dump(exclude={"data", "extra_data"}).items():
-        if (old := getattr(stored.recipe, name)) != value:
+        if (old := getattr(stored.recipe, name)) != value and not (name in FOLLOW_THE_DEVICE and value is None):
             raise ValueError(
                 f"{run.folder} holds a different run, with {name}={old!r} and not {value!r}; use another --out"
             )
     if stored.data != run.data:
         raise ValueError(f"{run.folder} holds a run on different data; use another --out")
-    run.finished, run.versions = stored.finished, stored.versions
+    run.finished, run.versions, run.shortcuts = stored.finished, stored.versions, stored.shortcuts
 
 
 @contextmanager
@@ -162,6 +166,11 @@ class _Saver:
         if distributed.rank() == 0:
             store.write_state(self._run.checkpoint, self._loop.state_dict())
         self._saved_at = time.monotonic()
+
+    def on_shortcuts(self, line: str) -> None:
+        self._run.shortcuts = line
+        if distributed.rank() == 0:
+            self._run.save()
 
     def after_update(self) -> None:
         # Ranks have to agree on stopping, which makes them wait for each other: they ask only now and then.
@@ -215,6 +224,7 @@ def train(
             scheduler=job.scheduler,
             callbacks=[saver.after_epoch, *callbacks],
             after_update=saver.after_update,
+            on_shortcuts=saver.on_shortcuts,
             show_progress=progress,
         )
         job.run.finished = True
@@ -223,15 +233,17 @@ def train(
     return job.run
 
 
-def estimate(recipe: Recipe, device: str | torch.device | None = None) -> tuple[Recipe, float]:
-    """The resolved recipe and the seconds that its run would take, from timing a few updates. Writes nothing."""
+def estimate(recipe: Recipe, device: str | torch.device | None = None) -> tuple[Run, float]:
+    """The run that ``recipe`` would start and the seconds it would take, from a few timed updates. Writes nothing."""
     device = distributed.choose_device(device)
     distributed.join(device)
     job = _set_up(recipe, Path(), device)
     loop, times = job.loop, list[float]()
-    with seeded(recipe.seed), training(loop.model):
+    with explaining_memory(), seeded(recipe.seed), training(loop.model):
         group = [next(job.batches.epoch(recipe.seed, 0, 0))] * recipe.accumulate
-        while len(times) < (5 if job.run.recipe.compile else 2) or (sum(times[1:]) < 2 and len(times) < 20):
+        while len(times) < (2 if why_not_compiled(loop.model, recipe) else 5) or (
+            sum(times[1:]) < 2 and len(times) < 20
+        ):
             start = time.perf_counter()
             loop.update(group, recipe.epochs).tolist()
             times.append(distributed.gather(time.perf_counter() - start)[0])
@@ -241,4 +253,5 @@ def estimate(recipe: Recipe, device: str | torch.device | None = None) -> tuple[
         monitor.accuracies(loop.model, part, loop.threat, recipe.validation_steps, recipe.batch_size)
         rounds = math.ceil(recipe.epochs / recipe.validation_interval)
         seconds += (time.perf_counter() - start) * rounds * len(job.validation) / len(part)
-    return job.run.recipe, seconds
+    job.run.shortcuts = loop.update.shortcuts()
+    return job.run, seconds

@@ -15,7 +15,7 @@ from art_s2o.models.registry import find_architecture
 from art_s2o.models.robnet import Supernet
 from art_s2o.network import split_normalization
 from art_s2o.randomness import seeded
-from art_s2o.runs.folder import Run, load_model
+from art_s2o.runs.folder import Run, has_progress, load_model
 from art_s2o.runs.train import plan, split, train
 from art_s2o.search import space
 from art_s2o.search.page import render_search_page
@@ -48,7 +48,10 @@ def _supernet_recipe(settings: Search) -> Recipe:
 
 
 def _claim(folder: Path, result: SearchResult) -> None:
-    if not (folder / RESULT).exists():
+    begun = (folder / RESULT).exists() and (
+        has_progress(folder / "supernet") or SearchResult.load(folder / RESULT).candidates
+    )
+    if not begun:
         result.save(folder / RESULT)
     stored = SearchResult.load(folder / RESULT).settings
     for name, value in Search.parse(stored).model_dump(mode="json", exclude={"data", "extra_data"}).items():

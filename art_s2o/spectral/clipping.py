@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from art_s2o import distributed
+from art_s2o.randomness import reseed, seeded
 from art_s2o.spectral.power import PowerIteration, Tracker, linear_part
 
 _VALUES = 8
@@ -41,9 +42,11 @@ class SpectralClipping(Tracker):
 
     def __call__(self, seed: int = 0) -> None:
         """``seed``, such as the number of the update, varies the noise in the search for the top values."""
-        generator = torch.Generator().manual_seed(seed)
-        for iteration in self.iterations:
-            iteration.stir(generator)
-            iteration(_STEPS)
-            self._clip(iteration)
+        with seeded():
+            reseed(seed)
+            for iteration in self.iterations:
+                iteration.stir()
+                iteration.advance(_STEPS)
+                iteration.align()
+                self._clip(iteration)
         distributed.copy_from_first([iteration.layer.weight for iteration in self.iterations])

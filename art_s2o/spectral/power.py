@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from art_s2o import hardware
 from art_s2o.network import frozen, members_of
 from art_s2o.network.layers import layer_inputs
 
 _FIRST_STEPS = 100
+_ALIGNING_STEPS = 12
 
 
 def linear_part(layer: nn.Module, x: Tensor) -> Tensor:
@@ -40,9 +42,9 @@ class PowerIteration:
     def _orthonormal(vectors: Tensor) -> Tensor:
         return torch.linalg.qr(vectors.flatten(1).T).Q.T.reshape(-1, *vectors.shape[1:])
 
-    def stir(self, generator: torch.Generator) -> None:
+    def stir(self) -> None:
         """Mix in noise, so that a direction which has overtaken the vectors held is soon found."""
-        noise = torch.randn(self.vectors.shape, generator=generator).to(self.vectors)
+        noise = self.vectors.new_empty(self.vectors.shape).normal_()
         self.vectors = self._orthonormal(self.vectors + noise / noise[0].numel() ** 0.5)
 
     def advance(self, steps: int = 1) -> None:
@@ -51,6 +53,23 @@ class PowerIteration:
                 vectors = self.vectors.detach().requires_grad_()
                 image = linear_part(self.layer, vectors)
                 self.vectors = self._orthonormal(torch.autograd.grad(image, vectors, image)[0])
+
+    @torch.no_grad()
+    def align(self) -> None:
+        """Turn the vectors, within their span, towards single singular vectors, without waiting for the device.
+
+        ``eigh`` would wait, to read its error code. Subspace iteration on the small Gram matrix comes close.
+        """
+        if hardware.describe(self.vectors.device).is_host:
+            self(0)
+            return
+        images = linear_part(self.layer, self.vectors).flatten(1)
+        gram = images @ images.T
+        power = torch.linalg.matrix_power(gram / gram.trace().clamp_min(1e-30), 3)
+        turn = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+        for _ in range(_ALIGNING_STEPS):
+            turn = torch.linalg.qr(power @ turn).Q
+        self.vectors = (turn.T @ self.vectors.flatten(1)).reshape(self.vectors.shape)
 
     def __call__(self, steps: int = 1) -> Tensor:
         """The top ``k`` singular values after ``steps`` more iterations. They approach the true ones from below."""

@@ -1,48 +1,74 @@
 """The inner attack of training: the frozen model on its fast path, and the threat model at its present size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from art_s2o.attacks import Attack, descent
+from art_s2o import hardware
+from art_s2o.attacks import PGD, Attack, descent
 from art_s2o.attacks.losses import Loss, cross_entropy
-from art_s2o.network import Prepared, autocast
+from art_s2o.network import Prepared, device_of
+from art_s2o.network.prepared import CHANNELS_LAST, FOLDING
 from art_s2o.settings import Training
 from art_s2o.threat import Ball, ThreatModel
-from art_s2o.training import cpu
+from art_s2o.training import cpu, probes
 from art_s2o.training.compiling import Compiled
+from art_s2o.training.precision import Precision
+from art_s2o.training.shortcuts import Status, why_not_compiled
+from art_s2o.training.survey import Survey
 
 
 class Adversary:
-    """What an objective makes its examples with. Use it inside ``frozen(model)``."""
+    """What an objective makes its examples with. Use it inside ``frozen(model)``.
 
-    def __init__(self, threat: ThreatModel, settings: Training, attack: Attack | None, num_classes: int) -> None:
+    Attributes:
+        scale: The present radius, as a multiple of eps.
+        usual: Whether the present batch has the shape that code is compiled for.
+    """
+
+    def __init__(
+        self, model: nn.Module, threat: ThreatModel, settings: Training, attack: Attack | None, num_classes: int
+    ) -> None:
         self.threat, self.attack, self.num_classes = threat, attack, num_classes
         self.steps = settings.max_iter
         self.step_share = settings.eps_step / threat.eps if settings.eps_step and threat.eps else None
-        self.scale = 1.0
-        self._compile = bool(settings.compile)
-        self._step = Compiled(descent.step, _same_step, "attack step") if self._compile else descent.step
-        self._settings = settings
+        self.scale, self.usual = 1.0, True
+        self._module, self._settings, self._hardware = model, settings, hardware.describe(device_of(model))
+        self._step = Compiled(descent.step, "attack step", why_not_compiled(model, settings), self._hardware.cudnn)
+        self._step_probed = False
         self._gradient: descent.Gradient = descent.input_gradient
-        self.bfloat16 = False
-        self.model: Prepared
+        self.precision = Precision(settings, device_of(model), self._step.active)
+        self.model = Prepared(model, torch.empty(0), channels_last=False, fold=False)
 
-    def prepare(self, model: nn.Module, x: Tensor, y: Tensor, keep_precision: bool = False) -> None:
-        """Probe the shortcuts on the present weights. Compiled code fuses BatchNorm itself, and is kept."""
-        shortcuts = self._settings.shortcuts
-        if not (self._compile and hasattr(self, "model")):
-            self.model = Prepared(model, x, channels_last=shortcuts, fold=shortcuts and not self._compile)
-        if x.device.type != "cpu" or self._compile or not shortcuts:
-            return
-        activation = cpu.largest_activation(self.model, x)
-        self._gradient = cpu.in_pieces(activation)
-        if not keep_precision:
-            grouped = any(getattr(m, "groups", 1) != 1 for m in model.modules())  # these are slower in bfloat16
-            wanted = self._settings.attack_amp and not grouped
-            self.bfloat16 = wanted and cpu.suits_bfloat16(self.model, activation, self.threat, x, y)
+    @property
+    def bfloat16(self) -> bool:
+        return self.precision.attack_off is None
+
+    def prepare(self, x: Tensor, y: Tensor, survey: Survey, keep_precision: bool = False) -> None:
+        """Probe the shortcuts on the present weights."""
+        settings = self._settings
+        if isinstance(self.attack, PGD):
+            self.attack.threat.check(x)
+        separable = settings.shortcuts and not settings.attack_batch_statistics  # each sample's logits are its own
+        if not (self._step.active and self._step_probed and self.model.still_serves(self._module, x)):
+            self.model = Prepared(self._module, x, channels_last=settings.shortcuts, fold=separable)
+        if separable and self._hardware.is_host:
+            self._gradient = cpu.in_pieces(survey.activation)
+        rough = partial(self._descend, descent.step, True)
+        probe = partial(probes.bfloat16_objection, self.model, rough, self.threat, self.model.arrange(x), y)
+        self.precision.choose(survey, self.threat, x, probe, keep_precision)
+
+    def status(self) -> Status:
+        settings, status = self._settings, dict(self.model.status)
+        if not settings.shortcuts:
+            status = dict.fromkeys((CHANNELS_LAST, FOLDING), "shortcuts is false")
+        elif settings.attack_batch_statistics:
+            status[FOLDING] = "the attack uses each batch's statistics"
+        unused = None if self._step_probed or self.attack is None else "the attack is an object of its own"
+        return status | {"bfloat16 attack": self.precision.attack_off, "compiled attack": self._step.off or unused}
 
     def ball(self, x: Tensor, scale: float = 1.0) -> Ball:
         return self.threat.around(x, scale * self.scale)
@@ -50,31 +76,39 @@ class Adversary:
     def sizes(self, steps: int, default: float | None = None) -> list[float]:
         return [self.step_share or default or descent.default_step(steps)] * steps
 
+    def _descend(self, step: Callable[..., Any], bfloat16: bool, *arguments: Any) -> Tensor:
+        gradient = descent.input_gradient if step is self._step and self._step.active else self._gradient
+        with self.precision.block(bfloat16):
+            return descent.descend(self.model, *arguments, gradient=gradient, take_step=step)
+
     def ascend(self, loss: Loss, target: Tensor, ball: Ball, start: Tensor, sizes: Sequence[float]) -> Tensor:
-        with autocast(start.device, self.bfloat16):
-            return descent.descend(
-                self.model, loss, target, ball, start, sizes, gradient=self._gradient, take_step=self._step
-            )
+        quick, plain = (partial(self._descend, step, self.bfloat16) for step in (self._step, descent.step))
+        if self.usual and self._step.active and not self._step_probed:
+            self._step_probed = True
+            whole = self.threat.around(ball.centre)  # a warm-up's first radius is lost in rounding
+            if not probes.is_as_strong(self.model, quick, plain, loss, target, whole) and self._step.active:
+                self._step.give_up("compiled, it weakens the attack")
+        return (quick if self.usual else plain)(loss, target, ball, start, sizes)
 
     def perturb(self, x: Tensor, y: Tensor, *, start: Tensor | None = None) -> Tensor:
         """The attack that the user passed, kept within the threat model; else PGD on cross-entropy."""
         ball = self.ball(x)
-        if self.attack is not None:
-            return self.model.arrange(ball.project(self.attack(self.model, x, y).detach()))
-        return self.ascend(cross_entropy, y, ball, ball.sample() if start is None else start, self.sizes(self.steps))
+        if self.attack is None:
+            start = ball.sample() if start is None else start
+            return self.ascend(cross_entropy, y, ball, start, self.sizes(self.steps))
+        if type(self.attack) is PGD:  # its checks of the input would wait for the device
+            with self.precision.block(self.bfloat16):
+                examples = self.attack.run(self.model, x, y)
+        else:
+            examples = self.attack(self.model, x, y)
+        return self.model.arrange(ball.project(examples.detach()))
 
     def nudge(self, x: Tensor) -> Tensor:
         """The start of TRADES and MART: ``x`` plus faint noise, because the KL term has no gradient at ``x``."""
         ball = self.ball(x)
+        if self._settings.uniform_start:
+            return ball.sample()
         noise = torch.randn_like(x)
         if ball.norm == "L2":
             noise = ball.direction(noise)
         return ball.project(x + noise * (ball.radius / 32))
-
-
-def _same_step(args: Sequence[Any], compiled: Sequence[Tensor], plain: Sequence[Tensor]) -> bool:
-    """The logits match and both steps go the same way, allowing for bfloat16 tipping the sign of small gradients."""
-    start = args[4]
-    move, plain_move = (compiled[0] - start).flatten(), (plain[0] - start).flatten()
-    same_way = move @ plain_move >= 0.7 * plain_move @ plain_move
-    return bool(same_way and (compiled[2] - plain[2]).norm() <= 0.05 * plain[2].norm())

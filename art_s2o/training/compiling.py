@@ -1,4 +1,4 @@
-"""``torch.compile`` that proves itself on its first call, and steps aside if it cannot."""
+"""``torch.compile`` that steps aside, and says why, where it cannot run."""
 
 import warnings
 from collections.abc import Callable
@@ -6,47 +6,49 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from art_s2o.network.prepared import first_line
 
 
 class Compiled:
-    """A function compiled for fixed shapes, with CUDA graphs on a GPU if ``graphs`` is set.
+    """A function compiled for fixed shapes, with CUDA graphs if ``graphs`` is set.
 
-    Args:
-        agrees: Given the first call's arguments, compiled result and plain result, tells whether to trust the
-            compiled one. Pass it only for a function that is safe to call twice.
+    Attributes:
+        off: Why the plain function runs in its place, if it does.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], agrees: Callable[..., bool] | None, name: str, graphs: bool = True
-    ) -> None:
-        self._plain, self._agrees, self._name, self._graphs = function, agrees, name, graphs
+    def __init__(self, function: Callable[..., Any], name: str, off: str | None, graphs: bool) -> None:
+        self.plain, self.name, self.off, self.graphs = function, name, off, graphs
         self._compiled: Callable[..., Any] | None = None
-        self.active = True
+
+    @property
+    def active(self) -> bool:
+        return self.off is None
 
     def give_up(self, reason: str) -> None:
-        self.active = False
-        warnings.warn(f"the {self._name} runs uncompiled: {reason}", stacklevel=2)
+        self.off = reason
+        warnings.warn(f"the {self.name} runs uncompiled: {reason}", stacklevel=2)
 
     def __call__(self, *args: Any) -> Any:
         if not self.active:
-            return self._plain(*args)
-        first = self._compiled is None
-        if self._compiled is None:
-            self._graphs &= any(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in tree_leaves(args))
-            self._compiled = torch.compile(self._plain, dynamic=False, mode="reduce-overhead" if self._graphs else None)
+            return self.plain(*args)
         try:
-            with torch._dynamo.config.patch(recompile_limit=64):  # the limit is shared by all models in a process
-                result = self._compiled(*args)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            self.give_up(str(error).strip().partition("\n")[0])
-            return self._plain(*args)
-        if self._graphs:  # the next replay of a graph overwrites its outputs
-            result = tree_map_only(Tensor, torch.clone, result)
-        if first and self._agrees is not None:
-            with torch.random.fork_rng(devices=[torch.cuda.current_device()] if self._graphs else []):
-                plain = self._plain(*args)
-            if not self._agrees(args, result, plain):
-                self.give_up("compiled, it gives another result")
-                return plain
+            result = self._run(*args)
+        except Exception as error:  # of the tracer, the kernels' compiler or a graph's capture
+            reason = first_line(error)
+        else:  # the next replay of a graph overwrites its outputs
+            return tree_map_only(Tensor, torch.clone, result) if self.graphs else result
+        result = self.plain(*args)  # a fault of the model itself is raised here
+        self.give_up(reason)
         return result
+
+    def _run(self, *args: Any) -> Any:
+        if self._compiled is None:
+            self._compiled = torch.compile(self.plain, dynamic=False, mode="reduce-overhead" if self.graphs else None)
+        # All models in a process share the limit. A backward pass that is compiled later would fail outside this call.
+        with (
+            torch._dynamo.config.patch(recompile_limit=64),
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        ):
+            return self._compiled(*args)

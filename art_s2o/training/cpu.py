@@ -1,28 +1,20 @@
-"""Two shortcuts for the inner attack on a CPU: batches in pieces, and bfloat16 where the processor has it."""
+"""Shortcuts that only a CPU needs: batches in pieces, and attention without the fused kernel."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from art_s2o.attacks.descent import Gradient, input_gradient
-from art_s2o.attacks.losses import Loss, cross_entropy
-from art_s2o.network import Forward, autocast
-from art_s2o.threat import ThreatModel
+from art_s2o.attacks.losses import Loss
+from art_s2o.network import Forward
 
+MOST_TOKENS = 640  # beyond it, the attention matrices outweigh the memory that bfloat16 saves
 _PIECE_BYTES = 2**23
 _SMALLEST_PIECE = 8
-_SMALLEST_WORTH_CASTING = 2**14
-_PROBED = 4
-_LEAST_GAIN = 0.95
-
-
-def largest_activation(model: Forward, x: Tensor) -> int:
-    """The bytes of the largest tensor that the backward pass needs for one sample."""
-    sizes = [1]
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.requires_grad * t.nbytes), lambda t: t):
-        model(x[:2].clone().requires_grad_())
-    return math.ceil(max(sizes) / len(x[:2]))
 
 
 def in_pieces(activation: int) -> Gradient:
@@ -38,19 +30,13 @@ def in_pieces(activation: int) -> Gradient:
     return gradient
 
 
-def suits_bfloat16(model: Forward, activation: int, threat: ThreatModel, x: Tensor, y: Tensor) -> bool:
-    """Whether the attack's passes are faster in bfloat16 and as good. The examples themselves stay in float32."""
-    if x.dtype != torch.float32 or activation < _SMALLEST_WORTH_CASTING or not torch.cpu._is_avx512_bf16_supported():
-        return False
-    rounding = (x.bfloat16() - x).flatten(1).norm(math.inf if threat.norm == "Linf" else 2, dim=1)
-    if rounding.max() > threat.eps / 4:
-        return False
-    ball, y = threat.around(x[:_PROBED]), y[:_PROBED]
-    start = ball.sample()
-    exact, _ = input_gradient(model, cross_entropy, start, y)
+@contextmanager
+def unfused_attention() -> Iterator[None]:
+    """Attention as two products. In bfloat16 the fused kernel's backward pass is slower than all other layers."""
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()  # it governs the CPU too
     try:
-        with autocast(x.device):
-            rough, _ = input_gradient(model, cross_entropy, start, y)
-    except (RuntimeError, TypeError):  # an operation without a bfloat16 kernel
-        return False
-    return bool((exact * ball.direction(rough)).sum() > _LEAST_GAIN * (exact * ball.direction(exact)).sum())
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)

@@ -2,9 +2,11 @@
 
 import copy
 import math
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from art_s2o import distributed
+from art_s2o import distributed, hardware
 from art_s2o.attacks import Attack
 from art_s2o.data.arrays import hard
 from art_s2o.data.batches import Batches, Shard
@@ -56,6 +58,19 @@ def _snapshot(model: nn.Module) -> Weights:
     return copy.deepcopy(dict(model.state_dict()))
 
 
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Turn an allocator's message into one line with the cure."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not hardware.out_of_memory(error):
+            raise
+        raise torch.OutOfMemoryError(
+            "training ran out of memory. Halve batch_size and double accumulate, which keeps the samples per update"
+        ) from error
+
+
 class Loop:
     """Trains ``model`` in place.
 
@@ -81,6 +96,7 @@ class Loop:
         objective = objective or create_objective(settings.method, settings.beta)
         self.update = Update(model, optimizer, threat, settings, objective, num_classes, loss, attack)
         self.progress = Progress()
+        self.shortcuts: str | None = None
 
     @property
     def result(self) -> nn.Module:
@@ -94,6 +110,7 @@ class Loop:
         if self.update.average is not None:
             self.update.average.set(self.model)
 
+    @explaining_memory()
     def fit(
         self,
         batches: Batches,
@@ -103,6 +120,7 @@ class Loop:
         scheduler: Any = None,
         callbacks: Sequence[Callback] = (),
         after_update: Callable[[], None] | None = None,
+        on_shortcuts: Callable[[str], None] | None = None,
         show_progress: bool = True,
     ) -> None:
         """Train until ``last_epoch`` epochs are done in all, or something stops the run.
@@ -110,6 +128,7 @@ class Loop:
         Args:
             callbacks: Each gets the record of every epoch, and stops training by returning True.
             after_update: Called whenever :meth:`state_dict` is one to resume from.
+            on_shortcuts: Gets the line on the shortcuts after the first update, and again whenever it changes.
         """
         progress, length = self.progress, batches.length
         epochs = last_epoch - len(progress.history)
@@ -138,6 +157,12 @@ class Loop:
                 try:
                     for count in self._epoch(batches, schedule):
                         bar.update(count)
+                        if (line := self.update.shortcuts()) != self.shortcuts:
+                            self.shortcuts = line
+                            if not bar.disable:
+                                bar.write(line, sys.stderr)
+                            if on_shortcuts:
+                                on_shortcuts(line)
                         if after_update:
                             after_update()
                     self.check_finite()
@@ -186,7 +211,7 @@ class Loop:
             raise ValueError("there is no data: the loader gave no batch (a one-pass iterator is spent after an epoch)")
 
     def check_finite(self, weights: bool = True) -> None:
-        tensors = [self.progress.sums, *(self.model.parameters() if weights else ())]
+        tensors = [self.progress.sums.to(self.update.device), *(self.model.parameters() if weights else ())]
         if not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
             raise NonFiniteLoss(
                 f"the loss or the weights became non-finite in epoch {len(self.progress.history) + 1}. "

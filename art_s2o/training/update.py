@@ -9,7 +9,7 @@ import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 
-from art_s2o import distributed
+from art_s2o import distributed, hardware
 from art_s2o.attacks import Attack
 from art_s2o.data.batches import Shard
 from art_s2o.network import device_of, members_of, supernets
@@ -21,7 +21,9 @@ from art_s2o.training.adversary import Adversary
 from art_s2o.training.awp import perturbed_weights
 from art_s2o.training.criterion import Criterion
 from art_s2o.training.learner import Learner
+from art_s2o.training.muon import native_arithmetic
 from art_s2o.training.objectives import Objective
+from art_s2o.training.shortcuts import in_one_line, why_not_compiled
 
 
 class Update:
@@ -44,20 +46,24 @@ class Update:
         if attack is not None and not objective.takes_attack:
             raise ValueError(f"the method {type(objective).__name__} makes its own examples; pass eps, not an attack")
         self._supernets = supernets(model)
-        if self._supernets:  # each architecture drawn would be compiled anew
-            settings = settings.model_copy(update={"compile": False})
         self.model, self.optimizer, self.settings, self.objective = model, optimizer, settings, objective
         self.device = device_of(model)
+        self._cudnn = hardware.describe(self.device).cudnn
         members, criterion = members_of(model), Criterion(loss, settings.label_smoothing)
         self.learners = [
             Learner(
-                m, settings, objective, criterion, Adversary(threat, settings, attack, num_classes), len(members) == 1
+                m,
+                settings,
+                objective,
+                criterion,
+                Adversary(m, threat, settings, attack, num_classes),
+                len(members) == 1,
             )
             for m in members
         ]
         self.lotos: LOTOS | None = None
         self.clipping: SpectralClipping | None = None
-        self.average = ModelEmaV3(model) if settings.average else None
+        self.average = ModelEmaV3(model, exclude_buffers=not settings.average_statistics) if settings.average else None
         self.count = 0
 
     def prepare(self, x: Tensor, target: Tensor, keep_precision: bool = False) -> None:
@@ -72,12 +78,22 @@ class Update:
         if settings.spectral_limit and self.clipping is None:
             self.clipping = SpectralClipping(self.model, x, settings.spectral_limit)
 
+    def _why_no_tuning(self) -> str | None:
+        return hardware.why_no_tuning() if self.settings.shortcuts else "shortcuts is false"
+
+    def shortcuts(self) -> str:
+        """One line that says which shortcuts are on, and why any is off."""
+        own = {"cuDNN autotuning": self._why_no_tuning()} if self._cudnn else {}
+        return in_one_line([*(learner.status() for learner in self.learners), own])
+
     def __call__(self, shards: Sequence[Shard], epochs_done: float) -> Tensor:
         settings = self.settings
-        if settings.compile:
+        if self._cudnn and why_not_compiled(self.model, settings) is None:
             torch.compiler.cudagraph_mark_step_begin()
         self.optimizer.zero_grad()
         with ExitStack() as stack:
+            if self._cudnn and not self._why_no_tuning():
+                stack.enter_context(hardware.tuned_convolutions())
             for number, supernet in enumerate(self._supernets):
                 stack.enter_context(supernet.sampled(derive(settings.seed or 0, self.count, number)))
             metrics = self._step(shards, epochs_done)
@@ -103,7 +119,8 @@ class Update:
             self._synchronize(metrics)
             if settings.clip_grad:
                 nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip_grad)
-            self.optimizer.step()
+            with native_arithmetic(self.optimizer, self.device):
+                self.optimizer.step()
         return metrics
 
     def _synchronize(self, metrics: Tensor) -> None:
