@@ -16,8 +16,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 gpu-check: $(VENV)/.dev
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python -m benchmarks.speed --device cuda
+	$(BIN)/python -m benchmarks.gpu_check
 
 DATA ?= cifar10
 gpu-recipe: $(VENV)/.core

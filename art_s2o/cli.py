@@ -264,10 +264,10 @@ def export(
         link: The paper's address.
         authors: The paper's authors.
         venue: Where it appeared.
-        footnote: Shown on the leaderboard; declare generated data here.
+        footnote: Shown on the leaderboard; it declares a run's generated data if not given.
         checkpoint_url: Where the weights will be.
         code_url: Where the code is.
-        additional_data: Whether extra real data were used; true for a run with extra data or pretraining if not given.
+        additional_data: Whether extra real data were used; if not given, true for a run with those or with pretraining.
         imagenet: For ImageNet, the folder that holds val.
         batch_size: Samples per pass of the evaluation.
         device: Where to evaluate.
@@ -292,7 +292,7 @@ def export(
     _say(f"Wrote {submission.weights}; loaded back, it gives the model's logits.\nIssue text: {submission.issue}")
     for item in submission.missing:
         _say(f"Missing: {item}.")
-    if job.board is not None and not submission.info["autoattack_acc"]:
+    if job.board is not None and submission.admissible and not submission.info["autoattack_acc"]:
         _say(f"AutoAttack would take about {_duration(job.evaluation_seconds(device))} here. Add --evaluate to run it.")
 
 

@@ -4,6 +4,9 @@ import argparse
 import hashlib
 import json
 import platform
+import shutil
+import statistics
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +14,16 @@ from typing import Any
 import torch
 
 from art_s2o import store, tables
+from art_s2o.runs.train import train
 from art_s2o.settings import Recipe
 from art_s2o.versions import package_versions
 
 HERE = Path(__file__).parent
-MILD_S2O: dict[str, Any] = {"alpha": 0.1, "laplace": {"guard": 0.0}}  # for benchmarks that are not about S²O
+FLOAT32_UPDATE: dict[str, Any] = {"amp": False}  # as in the committed results that compare accuracies
+MILD_S2O: dict[str, Any] = FLOAT32_UPDATE | {
+    "alpha": 0.1,
+    "laplace": {"guard": 0.0},
+}  # for benchmarks that are not about S²O
 
 
 def parser(description: str | None, *, data: bool = True) -> argparse.ArgumentParser:
@@ -57,3 +65,17 @@ def key(recipe: Recipe, *more: object) -> str:
 
 def rounded(figures: Mapping[str, float], digits: int = 1) -> dict[str, float]:
     return {name: round(value, digits) for name, value in figures.items()}
+
+
+def spread(values: Any, digits: int) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def timed_run(recipe: Recipe, work: Path) -> tuple[Path, float]:
+    """The folder of the recipe's finished run, and the CPU seconds that it took."""
+    folder, clock = work / key(recipe), time.process_time()
+    if not (timing := folder / "seconds.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)  # an unfinished run would not be timed whole
+        train(recipe, folder, device="cpu", progress=False)
+        store.write_text(timing, str(time.process_time() - clock))
+    return folder, store.read_json(timing)

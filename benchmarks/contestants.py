@@ -40,10 +40,13 @@ class Task:
 
 
 def ours(task: Task, **settings: Any) -> Epoch:
-    on_gpu = task.device.type == "cuda"
-    settings = {"amp": on_gpu, "compile": on_gpu} | settings
     trainer = AdversarialTrainerS2O(task.classifier(), eps=EPS, eps_step=STEP, max_iter=STEPS, seed=0, **settings)
     return partial(trainer.fit, task.x, task.y, batch_size=task.batch_size, nb_epochs=1, verbose=False)
+
+
+def shortcuts_of(epoch: Epoch) -> str:
+    """What one of ours says of itself."""
+    return getattr(epoch.func.__self__, "shortcuts", "") if isinstance(epoch, partial) else ""
 
 
 def art(task: Task, kind: str) -> Epoch:

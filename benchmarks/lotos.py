@@ -37,7 +37,7 @@ COST_ROUNDS = 60
 
 def recipe_for(options: Namespace, arm: str, **changes: Any) -> Recipe:
     fields = {"data": options.data, "members": options.members, "lotos_k": options.k if "LOTOS" in arm else 1}
-    return load_recipe(options.recipe, **fields | ARMS[arm] | changes)
+    return load_recipe(options.recipe, **common.FLOAT32_UPDATE | fields | ARMS[arm] | changes)
 
 
 def trained(recipe: Recipe, options: Namespace) -> nn.Module:

@@ -20,12 +20,12 @@ import torch
 from art_s2o import distributed
 from art_s2o.models import create_model
 from benchmarks import common
-from benchmarks.contestants import CONTESTANTS, Epoch, Task
+from benchmarks.contestants import CONTESTANTS, Epoch, Task, shortcuts_of
 
 
 class Size(NamedTuple):
     batch_size: int
-    batches: int
+    batches: int  # a multiple of four, so that every round has S²O's clean pass at its real rate
     contestants: Sequence[str]
 
 
@@ -35,14 +35,14 @@ _GPU = ("PGD + S²O", "ART Madry", "torchattacks loop", "hand-tuned loop")
 SIZES = {
     "cpu": {
         "small_cnn": Size(128, 12, _CPU),
-        "preact_resnet18": Size(64, 1, _CPU),
-        "vit_tiny_patch16_224": Size(64, 2, _PGD),
+        "preact_resnet18": Size(64, 4, (*_PGD, "PGD + S²O, float32", "hand-tuned loop")),
+        "vit_tiny_patch16_224": Size(64, 4, (*_PGD, "hand-tuned loop")),
     },
     "cuda": {
         "preact_resnet18": Size(128, 20, (*_GPU, "PGD")),
         "small_cnn": Size(128, 20, _GPU),
-        "vit_tiny_patch16_224": Size(128, 5, _GPU),
-        "wrn_34_10": Size(128, 3, _GPU),
+        "vit_tiny_patch16_224": Size(128, 8, _GPU),
+        "wrn_34_10": Size(128, 4, _GPU),
     },
 }
 PAIRS = [
@@ -85,10 +85,6 @@ def peak_memory(device: torch.device) -> Iterator[list[int]]:
     peak.append(max(accumulate(event.nbytes() for event in events)))
 
 
-def spread(values: Sequence[float], digits: int) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
 def contest(name: str, size: Size, rounds: int, device: torch.device) -> tuple[list[Any], list[Any]]:
     torch.manual_seed(0)
     random, count = np.random.default_rng(0), size.batch_size * size.batches
@@ -100,8 +96,9 @@ def contest(name: str, size: Size, rounds: int, device: torch.device) -> tuple[l
             with peak_memory(device) as memory[contestant]:
                 epochs[contestant] = CONTESTANTS[contestant](task)
                 first[contestant] = timed(epochs[contestant], device)
-        except ImportError as error:
-            rows.append({"model": name, "contestant": contestant, "images per second": f"missing: {error.name}"})
+        except Exception as error:  # one contestant's fault must not hide the others' figures
+            epochs.pop(contestant, None)
+            rows.append({"model": name, "contestant": contestant, "failure": f"{type(error).__name__}: {error}"[:300]})
     times: dict[str, list[float]] = {contestant: [] for contestant in epochs}
     for number in range(rounds):
         for contestant in list(epochs)[:: -1 if number % 2 else 1]:
@@ -111,9 +108,10 @@ def contest(name: str, size: Size, rounds: int, device: torch.device) -> tuple[l
             "model": name,
             "contestant": contestant,
             "batch": size.batch_size,
-            "images per second": spread([count / value for value in seconds], 1),
+            "images per second": common.spread([count / value for value in seconds], 1),
             "first epoch's extra seconds": round(first[contestant] - statistics.median(seconds), 1),
             "peak MB": round(memory[contestant][0] / 1e6),
+            "shortcuts": shortcuts_of(epochs[contestant]),
         }
         for contestant, seconds in times.items()
     ]
@@ -122,7 +120,7 @@ def contest(name: str, size: Size, rounds: int, device: torch.device) -> tuple[l
             "model": name,
             "ours": ours,
             "against": other,
-            "times faster": spread([b / a for a, b in zip(times[ours], times[other], strict=True)], 2),
+            "times faster": common.spread([b / a for a, b in zip(times[ours], times[other], strict=True)], 2),
             "memory ratio": round(memory[ours][0] / memory[other][0], 2),
         }
         for ours, other in PAIRS

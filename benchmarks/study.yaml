@@ -13,3 +13,4 @@ schedule: step
 milestones: [0.45, 0.75]
 validation_interval: 2
 validation_steps: 5
+amp: false

@@ -6,7 +6,6 @@ fast suite's, on the test set. Times are CPU seconds; ours include loading the d
 ART's do not.
 """
 
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from art_s2o.models import create_model
 from art_s2o.randomness import seeded
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.optimization import create_optimizer, create_scheduler
-from art_s2o.runs.train import split, train
+from art_s2o.runs.train import split
 from art_s2o.settings import Recipe
 from art_s2o.threat import ThreatModel
 from benchmarks import common
@@ -87,13 +86,9 @@ def art_run(data: str, seed: int, work: Path) -> tuple[nn.Module, float]:
 
 
 def quick_run(data: str, seed: int, work: Path, **changes: Any) -> tuple[nn.Module, float]:
-    recipe, clock = load_recipe("quick", data=data, seed=seed, **changes), time.process_time()
-    folder = work / f"quick-{common.key(recipe)}"
-    if not (timing := folder / "seconds.json").exists():
-        shutil.rmtree(folder, ignore_errors=True)  # an unfinished run would not be timed whole
-        train(recipe, folder, device="cpu", progress=False)
-        store.write_text(timing, str(time.process_time() - clock))
-    return load_model(folder, "last"), store.read_json(timing)
+    recipe = load_recipe("quick", data=data, seed=seed, **common.FLOAT32_UPDATE | changes)
+    folder, seconds = common.timed_run(recipe, work)
+    return load_model(folder, "last"), seconds
 
 
 def main() -> None:

@@ -1,8 +1,12 @@
+import dataclasses
+
 import pytest
 import torch
 from helpers import fitted, write_npz
 from hypothesis import settings
 
+from art_s2o.data.sources import open_split
+from art_s2o.export import boards
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.train import train
 
@@ -48,3 +52,16 @@ def tiny(data):
 @pytest.fixture(scope="session")
 def finished_run(tiny, tmp_path_factory):
     return train(tiny(), tmp_path_factory.mktemp("runs") / "run", device="cpu", progress=False)
+
+
+@pytest.fixture(scope="module")
+def board_run(tiny, tmp_path_factory):
+    """A barely trained run on data that a patched board takes for its test set."""
+    folder = tmp_path_factory.mktemp("board")
+    data = write_npz(folder / "cifar10", 10, (3, 32, 32))
+    run = train(tiny(data=str(data), method="clean", epochs=1, lr=0.001), folder / "run", device="cpu", progress=False)
+    with pytest.MonkeyPatch.context() as patch:
+        test = open_split(str(data), "test")[0].first(12)
+        patch.setattr(boards, "BOARDS", (dataclasses.replace(boards.BOARDS[0], samples=12),))
+        patch.setattr(boards.Board, "test_set", lambda *_: test)
+        yield run, test

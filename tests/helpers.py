@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 TINY_SEARCH = {
@@ -108,6 +109,23 @@ def write_npz(folder, classes=3, shape=(3, 8, 8), count=120):
         x, y = blobs(size, classes, shape, seed)
         np.savez(folder / f"{split}.npz", x=(x * 255).byte().permute(0, 2, 3, 1).numpy(), y=y.numpy())
     return folder
+
+
+def write_images(folder, count=60, side=8):
+    x, y = blobs(count, shape=(3, side, side))
+    for number, (image, label) in enumerate(zip((x * 255).byte().permute(0, 2, 3, 1), y, strict=True)):
+        (folder / f"class{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.contiguous().numpy()).save(folder / f"class{label}/{number}.png")
+    return folder
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(24, 8, 2, batch_first=True, dropout=0.5), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.rnn(x.reshape(len(x), 8, 24))[0].mean(1))
 
 
 class Wrapped(nn.Module):

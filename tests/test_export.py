@@ -17,12 +17,13 @@ from torch import nn
 
 from art_s2o import evaluate, export_robustbench, export_timm, load_model, tables
 from art_s2o.cli import main
-from art_s2o.data.sources import open_split
+from art_s2o.data.samples import Samples
 from art_s2o.export import boards
 from art_s2o.export.entry import load_entry
 from art_s2o.models import create_model
-from art_s2o.reports.compare import compare
+from art_s2o.reports.compare import _shipped, compare
 from art_s2o.runs.evaluate import evaluate_target, run_target
+from art_s2o.runs.export import RunExport
 from art_s2o.runs.train import train
 
 CIFAR = {"dataset": "cifar10", "eps": 8 / 255}
@@ -122,19 +123,6 @@ def test_other_weights_are_not_replaced(tmp_path):
     assert torch.equal(loaded(kept)(X), first(X))
 
 
-@pytest.fixture(scope="module")
-def board_run(tiny, tmp_path_factory):
-    """A barely trained run on data that a patched board takes for its test set."""
-    folder = tmp_path_factory.mktemp("board")
-    data = write_npz(folder / "cifar10", 10, (3, 32, 32))
-    run = train(tiny(data=str(data), method="clean", epochs=1, lr=0.001), folder / "run", device="cpu", progress=False)
-    with pytest.MonkeyPatch.context() as patch:
-        test = open_split(str(data), "test")[0].first(12)
-        patch.setattr(boards, "BOARDS", (dataclasses.replace(boards.BOARDS[0], samples=12),))
-        patch.setattr(boards.Board, "test_set", lambda *_: test)
-        yield run, test
-
-
 def test_only_the_right_report_fills_in_the_figure(board_run, tmp_path, capsys):
     run, test = board_run
     words = ["export", str(run.folder), "--name", "A", "--out", str(tmp_path / "out")]
@@ -169,6 +157,58 @@ def test_only_the_right_report_fills_in_the_figure(board_run, tmp_path, capsys):
         submission = export_robustbench(model, "C", tmp_path, **CIFAR, report=report)
         assert (submission.info["autoattack_acc"], submission.info["reported"]) == ("", "")
         assert words in submission.missing[0]
+
+
+def rounding(num_classes=10):
+    return Wrapped(cnn(num_classes), lambda x: (15 * x).round() / 15)
+
+
+def stepping_away(num_classes=10):
+    @torch.enable_grad()
+    def purify(x):
+        copy = x.detach().requires_grad_()
+        return x + 0.01 * torch.autograd.grad(net(copy).amax(1).sum(), copy)[0].sign()
+
+    net = cnn(num_classes)
+    return Wrapped(net, purify)
+
+
+@pytest.mark.parametrize(
+    ("factory", "warning", "reason"),
+    [
+        (rounding, None, "gradient is zero"),
+        (stepping_away, None, "takes gradients"),
+        (cnn, "pyautoattack: it seems to be a randomized defense! Please use", "is random"),
+        (cnn, "pyautoattack: there are points with zero gradient! This might", "gradient is zero"),
+        (cnn, "Square broke samples that the gradient attacks left", "masked gradients"),
+        (cnn, "memory ran out, so the batch size was lowered to 4", None),
+    ],
+)
+def test_a_model_that_robustbench_does_not_admit_gets_no_figure(factory, warning, reason, tmp_path, monkeypatch):
+    model = factory(10).eval()
+    wrong = (model(X).argmax(1) + 1) % 10
+    monkeypatch.setattr(boards, "BOARDS", (dataclasses.replace(boards.BOARDS[0], samples=4),))
+    monkeypatch.setattr(boards.Board, "test_set", lambda *_: Samples(X, wrong))
+    report = evaluate(model, X, wrong, eps=8 / 255, attacks="standard")
+    report.warnings = [warning] if warning else []
+    options = {"report": report, "factory": factory, "model_args": {"num_classes": 10}}
+    submission = export_robustbench(model, "A", tmp_path, **CIFAR, **options)
+    assert (submission.info["autoattack_acc"], submission.info["reported"]) == (("", "") if reason else ("0.00",) * 2)
+    assert (reason or "not given") in submission.missing[0]
+    assert "For reference" not in submission.issue.read_text()
+
+
+@pytest.mark.parametrize("generated", [True, False])
+def test_generated_data_go_into_a_footnote(generated, tiny, data, tmp_path):
+    recipe = tiny(epochs=1, extra_data=str(data / "test.npz"), extra_generated=generated)
+    train(recipe, tmp_path, device="cpu", progress=False)
+    info = RunExport(tmp_path).to_robustbench("A", tmp_path / "zoo").info
+    assert (info["additional_data"], "synthetic" in info["footnote"]) == (not generated, generated)
+
+
+def test_published_entries_have_the_best_known_figure():
+    rows = {(row.name, row.dataset): row for data in ("cifar10", "cifar100") for row in _shipped(data, "Linf")}
+    assert (rows["Gowal2021", "cifar10"].robust, rows["Wang2023", "cifar100"].robust) == ([58.50], [42.66])
 
 
 @pytest.mark.parametrize("name", ["test_vit", "wrn_10_2_silu", "small_cnn"])

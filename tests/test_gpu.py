@@ -1,15 +1,14 @@
+"""What only CUDA has. ``make gpu-check`` also runs tests/device on it."""
+
 import copy
 import warnings
 
 import pytest
 import torch
-from helpers import TINY_SEARCH, blobs, classifier_for, cnn, fitted, footprint
+from helpers import blobs, classifier_for, cnn, fitted, footprint
 
-from art_s2o import AdversarialTrainerS2O, Ensemble, evaluate, load_model, weight_statistics
-from art_s2o.data.batches import Shard
-from art_s2o.recipes import load_search
+from art_s2o import AdversarialTrainerS2O, S2ORegularizer, evaluate, load_model, weight_statistics
 from art_s2o.runs.train import train
-from art_s2o.search import search
 
 pytestmark = pytest.mark.gpu
 X, Y = blobs()
@@ -30,18 +29,6 @@ def test_the_tuned_path_compiles_and_trains_like_a_cpu(options):
     assert tuned.history[-1]["loss"] == pytest.approx(fit(cnn(), "cpu", **options).history[-1]["loss"], abs=0.25)
 
 
-def test_an_update_never_waits_for_the_device():
-    update = fit(cnn(), awp=True, average=0.5, clip_grad=1, amp=True)._loop.update
-    shard = Shard(X.cuda(), Y.cuda(), len(X))
-    update.model.train()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        metrics = update([shard], 1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert metrics.isfinite().all()
-
-
 def test_evaluation_and_statistics_agree_with_a_cpu():
     model, x, y = fitted()
     before, reports = footprint(model), [evaluate(model, x, y, eps=0.13, device=place) for place in ("cpu", "cuda")]
@@ -53,11 +40,16 @@ def test_evaluation_and_statistics_agree_with_a_cpu():
 
 def test_a_run_from_the_gpu_loads_on_a_cpu(tiny, tmp_path):
     run = train(tiny(), tmp_path, device="cuda", progress=False)
-    assert (run.recipe.amp, run.recipe.compile) == (True, True)
+    assert "compiled attack" in run.shortcuts.partition("Off")[0], run.shortcuts
     assert (load_model(tmp_path)(X).argmax(1) == Y).float().mean() > 0.8
 
 
-def test_lotos_and_the_search(data, tmp_path):
-    history = fit(Ensemble([cnn(seed=0), cnn(seed=1)]), lotos=0.05, spectral_limit=2, amp=True).history
-    assert history[-1]["loss"] < history[0]["loss"]
-    assert len(search(load_search("search-cpu", data=str(data), **TINY_SEARCH), tmp_path, device="cuda").ranked) == 3
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_regulariser_under_data_parallel():
+    model, penalties = cnn(norm=False).cuda(), []
+    for wrapped in (model, torch.nn.DataParallel(model)):
+        s2o = S2ORegularizer(wrapped)
+        with s2o.record():
+            wrapped(X.cuda())
+        penalties.append(s2o.penalty().item())
+    assert penalties[1] == pytest.approx(penalties[0], rel=0.01)

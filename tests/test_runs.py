@@ -47,7 +47,7 @@ def test_run_folder(finished_run):
     record, before = json.loads((finished_run.folder / "run.json").read_text()), random_state()
     model = load_model(finished_run.folder)
     assert random_state() == before
-    assert (record["format_version"], record["finished"], record["recipe"]["amp"]) == (1, True, False)
+    assert (record["format_version"], record["finished"], record["recipe"]["amp"]) == (1, True, None)
     assert record["versions"]["torch"] in torch.__version__
     x, y = blobs(seed=2)
     assert not model.training

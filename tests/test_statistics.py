@@ -13,6 +13,7 @@ from art_s2o.cli import main
 from art_s2o.network import Normalized
 from art_s2o.network.layers import weight_layers
 from art_s2o.s2o import laplace, measures
+from art_s2o.s2o.products import MeanProduct
 from art_s2o.spectral import PowerIteration
 from art_s2o.statistics import WeightStatistics, kronecker, sampling
 from art_s2o.statistics.curvature import output_factors
@@ -227,3 +228,22 @@ def test_inspect_writes_the_runs_page(finished_run, tmp_path, capsys):
     page = (tmp_path / "s.html").read_text()
     assert page.count("data:image/svg") == 6 + 3 + 1
     assert "<td>linear</td>" in page
+
+
+@pytest.mark.parametrize(("count", "kept"), [(150, 150), (1000, 800)])
+def test_a_wide_factor_against_the_plain_formulas(count, kept):
+    rows, mean = torch.randn(2, count, 800).relu().cumsum(2).double() * (torch.arange(800) > 9), MeanProduct()
+    for part in rows.split(100, 1):
+        mean.add(part)
+    found = mean.finish()
+    assert found.shape == (2, kept, 800)
+    plain = rows.mT @ rows / count
+    scale = plain.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    inverse = torch.linalg.inv(plain / scale + measures.DAMPING * torch.eye(800, dtype=torch.float64))
+    deviations = inverse.diagonal(dim1=1, dim2=2).sqrt()
+    correlation, factor = inverse / deviations[:, None] / deviations[..., None], measures.Factor(found)
+    torch.testing.assert_close(tuple(factor.implied), (correlation, correlation.logdet().sum()))
+    shares = torch.linalg.eigvalsh(plain).clamp_min(0) / plain.diagonal(dim1=1, dim2=2).sum()
+    expected = correlation.square().sum().item() / 1600 - 1, torch.special.entr(shares).sum().exp().item()
+    assert factor.measure()[:2] == pytest.approx(expected)
+    assert factor.measure().dead_units == measures.measure(plain).dead_units >= 20

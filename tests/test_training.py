@@ -25,6 +25,7 @@ from art_s2o.s2o import laplace
 from art_s2o.training import Objective, monitor
 from art_s2o.training.callbacks import JsonLines, TensorBoard
 from art_s2o.training.objectives import METHODS
+from art_s2o.training.survey import Survey
 
 
 def fit(model=None, data=None, epochs=1, batch_size=32, classifier=None, fit=None, **options):
@@ -457,7 +458,7 @@ def test_the_shortcuts_reach_the_plain_attacks_loss(trained):
     model, x, y = trained
     adversary = fit(copy.deepcopy(model), max_iter=10)._loop.update.learners[0].adversary
     with frozen(model):
-        adversary.prepare(model, x, y)
+        adversary.prepare(x, y, Survey(model, x))
         assert adversary.model.folds
         ours = adversary.perturb(adversary.model.arrange(x), y, start=x)
     theirs = torchattacks.PGD(model, 0.05, 0.0125, 10, random_start=False)(x, y)

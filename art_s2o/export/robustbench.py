@@ -13,6 +13,7 @@ from torch import nn
 from art_s2o import store
 from art_s2o.data.sources import dataset_name
 from art_s2o.evaluation import Report
+from art_s2o.export.admission import objections
 from art_s2o.export.boards import BOARDS, Board, find_board, shortfalls
 from art_s2o.export.entry import entry_source, load_entry, zoo_weights
 from art_s2o.export.source import Source, check_name
@@ -40,6 +41,7 @@ class Submission:
     checksums: Path
     info: dict[str, Any]
     missing: list[str]
+    admissible: bool = True
 
 
 def _architecture(net: nn.Module, origin: Origin | None) -> tuple[str, str | None]:
@@ -169,7 +171,7 @@ def export_robustbench(
         name: The model's id: first author, year and first word of the title.
         eps: In [0, 1] units, like the export's input.
         report: A report or its JSON file. Only a ``standard`` one on these weights, the board's test set and the
-            board's eps fills in the accuracies.
+            board's eps fills in the accuracies, and only for a model that RobustBench admits.
         factory: For your own architecture, ``module:name`` of the function or class that builds it.
         model_args: Arguments of the factory, or further ones for timm.
         input_shape: The shape of one sample, for a data set that has no board.
@@ -195,17 +197,15 @@ def export_robustbench(
             f"but the model has {source.num_classes} outputs and takes {source.shape}"
         )
     origin, weights_fingerprint = source.origin(factory, model_args), fingerprint(source.model)
-    missing = (
-        [_no_board(dataset, threat)]
-        if board is None
-        else _judge(report, board, weights_fingerprint, imagenet, preprocessing)
-    )
-    accepted = None if missing else report
-    lesser = (
-        report
-        if missing and report is not None and report.setup["weights_fingerprint"] == weights_fingerprint
-        else None
-    )
+    own_report = report if report is not None and report.setup["weights_fingerprint"] == weights_fingerprint else None
+    barred = objections(source, own_report)
+    if barred:
+        missing = [f"RobustBench does not admit this model, and AutoAttack would overrate it: {'; '.join(barred)}"]
+    elif board is None:
+        missing = [_no_board(dataset, threat)]
+    else:
+        missing = _judge(report, board, weights_fingerprint, imagenet, preprocessing)
+    accepted, lesser = None if missing else report, own_report if missing and not barred else None
     robust = "" if accepted is None else f"{100 * accepted.robust_accuracy:.2f}"
     architecture, zoo_class = _architecture(source.net, origin)
     if board is None:
@@ -264,7 +264,9 @@ def export_robustbench(
         store.write_text(stage / files["checksums"], "".join(sums))
     if accepted is None:
         (out / "submission" / place / f"{name}.report.json").unlink(missing_ok=True)
-    return Submission(out, **{key: out / path for key, path in files.items()}, info=info, missing=missing)
+    return Submission(
+        out, **{key: out / path for key, path in files.items()}, info=info, missing=missing, admissible=not barred
+    )
 
 
 def _refuse_to_replace(

@@ -79,6 +79,10 @@ class Source:
     def _own_units(self, x: Tensor) -> Tensor:
         return self.span[0] + x * (self.span[1] - self.span[0])
 
+    def logits(self, x: Tensor) -> Tensor:
+        """Of input in [0, 1]."""
+        return as_logits(self.model(self._own_units(x)))
+
     @property
     def num_classes(self) -> int:
         return count_classes(self.model, self._own_units(self.probe()))
@@ -86,7 +90,7 @@ class Source:
     @torch.no_grad()
     def prove(self, logits: Tensor) -> None:
         """Raise unless ``logits``, from the export on :meth:`probe`, are the model's own."""
-        own = as_logits(self.model(self._own_units(self.probe())))
+        own = self.logits(self.probe())
         if not own.isfinite().all():
             raise ValueError("the model's logits are not finite; nothing was written")
         if logits.shape != own.shape or not (logits - own).abs().max() <= 1e-4 * own.abs().max():

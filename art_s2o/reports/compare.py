@@ -10,7 +10,7 @@ from pathlib import Path
 from art_s2o import store, tables
 from art_s2o.data.sources import dataset_name
 from art_s2o.export.boards import BOARDS
-from art_s2o.runs.export import best_report
+from art_s2o.runs.export import best_report, extra_kind
 from art_s2o.runs.folder import Run
 from art_s2o.units import format_radius, parse_radius
 
@@ -54,7 +54,7 @@ def _run_rows(folders: Sequence[Path], weights: str, dataset: str | None) -> lis
         if (report := best_report(run, weights)) is None:
             raise ValueError(f"{folder} has no report on its {weights} weights; run: art-s2o evaluate {folder}")
         recipe, setup = run.recipe, report.setup
-        extra = "yes" if recipe.extra_data else "pretrained" if recipe.pretrained else "none"
+        extra = extra_kind(recipe) or ("pretrained" if recipe.pretrained else "none")
         name = dataset or run.dataset or Path(str(recipe.data)).name
         row = Row(
             "",
@@ -81,12 +81,13 @@ def _run_rows(folders: Sequence[Path], weights: str, dataset: str | None) -> lis
 
 
 def _published_row(
-    name: str, architecture: str, extra: str, dataset: str, norm: str, eps: str, clean: str, robust: str
+    name: str, architecture: str, extra: str, dataset: str, norm: str, eps: str, clean: str, robust: str, external: str
 ) -> Row:
+    """With the best known figure: AutoAttack's, or an ``external`` attack's if that is lower."""
     samples = next(board.samples for board in BOARDS if board.dataset == dataset)
-    return Row(
-        name, architecture, extra, dataset, norm, parse_radius(eps), _STANDARD, samples, [float(clean)], [float(robust)]
-    )
+    lowest = min(float(robust), float(external or robust))
+    suite = _STANDARD if lowest == float(robust) else "external attack"
+    return Row(name, architecture, extra, dataset, norm, parse_radius(eps), suite, samples, [float(clean)], [lowest])
 
 
 def _shipped(dataset: str, norm: str) -> Iterator[Row]:
@@ -105,15 +106,13 @@ def _from_model_info(folder: Path, dataset: str, norm: str) -> Iterator[Row]:
         if not (isinstance(info, dict) and info.get("dataset") == dataset and info.get("autoattack_acc")):
             continue
         try:
-            robust = min(info["autoattack_acc"], info.get("external") or info["autoattack_acc"], key=float)
+            figures = info["clean_acc"], info["autoattack_acc"], info.get("external", "")
             extra = "yes" if info["additional_data"] else "see footnote" if info.get("footnote") else "none"
-            row = _published_row(
-                path.stem, str(info["architecture"]), extra, dataset, norm, info["eps"], info["clean_acc"], robust
-            )
+            row = _published_row(path.stem, str(info["architecture"]), extra, dataset, norm, info["eps"], *figures)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not in RobustBench's model_info form: {error}") from None
-        if robust != info["autoattack_acc"] or info.get("unreliable"):
-            row.suite = "external attack" if robust != info["autoattack_acc"] else "standard, flagged unreliable"
+        if row.suite == _STANDARD and info.get("unreliable"):
+            row.suite = "standard, flagged unreliable"
         yield row
 
 

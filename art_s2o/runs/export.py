@@ -17,11 +17,17 @@ from art_s2o.export.boards import Board, find_board, same_eps, shortfalls
 from art_s2o.network import fingerprint
 from art_s2o.runs.evaluate import Target, evaluate_target
 from art_s2o.runs.folder import Run, load_model
+from art_s2o.settings import Recipe
 from art_s2o.threat import ThreatModel
 
 # What the standard suite spends on a sample that withstands it.
 _GRADIENTS, _FORWARDS = 1910, 5900
 _PREPROCESSING = "Res256Crop224"
+
+
+def extra_kind(recipe: Recipe) -> str | None:
+    """RobustBench counts real extra images as additional data, and names generated ones in a footnote."""
+    return None if not recipe.extra_data else "generated" if recipe.extra_generated else "real"
 
 
 def _reports(run: Run, weights_fingerprint: str) -> list[Report]:
@@ -111,7 +117,9 @@ class RunExport:
     def to_robustbench(self, name: str, out: Path, additional_data: bool | None = None, **details: Any) -> Submission:
         recipe = self.run.recipe
         if additional_data is None:
-            additional_data = bool(recipe.extra_data) or (recipe.pretrained and self.dataset != "imagenet")
+            additional_data = extra_kind(recipe) == "real" or (recipe.pretrained and self.dataset != "imagenet")
+        if extra_kind(recipe) == "generated" and not details.get("footnote"):
+            details["footnote"] = "It uses additional synthetic images in training."
         return export_robustbench(
             self.model,
             name,

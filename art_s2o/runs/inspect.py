@@ -21,18 +21,18 @@ from art_s2o.runs.page import render_run_page
 from art_s2o.runs.train import split
 from art_s2o.statistics import WeightStatistics, weight_statistics
 
-_MAP_SAMPLES = 1000
+_FEWEST_POINTS, _MOST_POINTS = 8, 1000
 
 
-def feature_map(target: Target, device: torch.device, batch_size: int = 100) -> tuple[np.ndarray, np.ndarray]:
-    """t-SNE of the head's inputs under PGD-20, and the labels."""
+def feature_map(target: Target, device: torch.device, samples: int, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """t-SNE of the head's inputs under PGD-20, and the labels, of at most that many ``samples``."""
     from sklearn.manifold import TSNE
 
-    samples, threat = target.samples.spaced(_MAP_SAMPLES), target.threat
+    shown, threat = target.samples.spaced(min(_MOST_POINTS, max(_FEWEST_POINTS, samples))), target.threat
     attack = PGD(threat.eps, norm=threat.norm, bounds=threat.bounds, seed=0)
     calls: Calls = []
     with seeded(0), examined(target.model, device) as subject:
-        for x, y in samples.blocks(batch_size):
+        for x, y in shown.blocks(batch_size):
             x = as_inputs(x, threat, device)
             subject.meet(x)
             examples, (name, head) = (
@@ -45,7 +45,7 @@ def feature_map(target: Target, device: torch.device, batch_size: int = 100) -> 
         points = TSNE(perplexity=min(30, (len(features) - 1) / 3), init="random", random_state=0).fit_transform(
             features
         )
-    return points, hard(samples.y).numpy()
+    return points, hard(shown.y).numpy()
 
 
 def _trained_on(run: Run) -> Samples:
@@ -53,18 +53,28 @@ def _trained_on(run: Run) -> Samples:
 
 
 def inspect_target(
-    target: Target, source: str, *, own_data: bool, out: Path | None, device: str | None, **options: Any
+    target: Target,
+    source: str,
+    *,
+    own_data: bool,
+    out: Path | None,
+    device: str | None,
+    samples: int,
+    batch_size: int,
+    **options: Any,
 ) -> tuple[WeightStatistics, Path]:
     """Write ``NAME.json`` and the page ``NAME.html``. A run's statistics are on its training data if ``own_data``."""
     run, place, threat = Run.open(source) if is_run(source) else None, distributed.choose_device(device), target.threat
-    samples = _trained_on(run) if run and own_data else target.samples
+    data = _trained_on(run) if run and own_data else target.samples
     statistics = weight_statistics(
         target.model,
-        samples,
+        data,
         eps=threat.eps,
         norm=threat.norm,
         bounds=threat.bounds,
-        training_samples=len(samples),
+        samples=samples,
+        batch_size=batch_size,
+        training_samples=len(data),
         device=place,
         **options,
     )
@@ -72,6 +82,7 @@ def inspect_target(
     path = (out or (run.folder if run else Path()) / stem).with_suffix(".json")
     statistics.save(path)
     history, report = (run.history(), best_report(run, target.label, threat)) if run else ([], None)
-    page = render_run_page(target.name, report, history, statistics, feature_map(target, place), target.class_names)
+    points = feature_map(target, place, samples, batch_size)
+    page = render_run_page(target.name, report, history, statistics, points, target.class_names)
     store.write_text(path.with_suffix(".html"), page)
     return statistics, path

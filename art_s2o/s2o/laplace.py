@@ -48,14 +48,14 @@ class Variant:
             raise ValueError(f"laplace needs 0 <= decay < 1, damping > 0 and guard >= 0, not {vars(self)}")
 
 
-def _diagonal(matrices: Tensor) -> Tensor:
+def diagonal(matrices: Tensor) -> Tensor:
     return matrices.diagonal(dim1=-2, dim2=-1)
 
 
 def damped(factor: Tensor, damping: float) -> Tensor:
     """A / mean(diag A) + damping I."""
-    relative = factor / (_diagonal(factor).mean(-1)[..., None, None] + 1e-12)
-    _diagonal(relative).add_(damping)
+    relative = factor / (diagonal(factor).mean(-1)[..., None, None] + 1e-12)
+    diagonal(relative).add_(damping)
     return relative
 
 
@@ -66,12 +66,7 @@ def _invert(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     root = torch.linalg.solve_triangular(lower, root, upper=False)
     deviations = root.norm(dim=-2, keepdim=True)
     root /= deviations
-    return deviations[..., 0, :], root.mT @ root, 2 * _diagonal(lower).log().sum(-1)
-
-
-def inverse_correlation(matrix: Tensor) -> Tensor:
-    """corr(A^-1)"""
-    return _invert(matrix)[1]
+    return deviations[..., 0, :], root.mT @ root, 2 * diagonal(lower).log().sum(-1)
 
 
 class _Terms(torch.autograd.Function):
@@ -106,8 +101,8 @@ def correlation(factor: Tensor, damping: float) -> Tensor:
 def _log_determinant(factor: Tensor, damping: float) -> Tensor:
     """-ln det corr(A^-1) / d, for the damped A."""
     matrix = damped(factor, damping)
-    logs = 2 * _diagonal(torch.linalg.cholesky_ex(matrix).L).log()
-    return (logs + _diagonal(torch.linalg.inv_ex(matrix).inverse).log()).mean(-1)
+    logs = 2 * diagonal(torch.linalg.cholesky_ex(matrix).L).log()
+    return (logs + diagonal(torch.linalg.inv_ex(matrix).inverse).log()).mean(-1)
 
 
 def output_penalty(logits: Tensor, damping: float) -> Tensor:
@@ -185,10 +180,10 @@ def running_penalty(rows: Tensor, weight: Tensor, state: dict[str, Tensor], vari
         state |= {key: torch.where(finite, new[key], old[key]) for key in new}
         # The running variances lag. At a high learning rate a barrier on them overshoots, and kills what it guards.
         recent = (total / _ROWS_FOR_VARIANCES).clamp_max(1)
-        variances = _diagonal(state["factor"]).lerp(_diagonal(pooled) / total, recent)
+        variances = diagonal(state["factor"]).lerp(diagonal(pooled) / total, recent)
         change = (products - products.detach()) * (_gain(variances, weight) / count)
         factor = state["factor"] + change
         measure, collapse = _terms(factor, variant.damping)
         if variant.log_determinant:
             measure = _log_determinant(factor, variant.damping)
-        return (measure + spread(variances + _diagonal(change)) + variant.guard * collapse).mean()
+        return (measure + spread(variances + diagonal(change)) + variant.guard * collapse).mean()

@@ -1,13 +1,21 @@
-"""What a layer's input factor says: how correlated the weights are, and whether the features have collapsed."""
+"""What a layer's input factor says: how correlated the weights are, and whether the features have collapsed.
 
+A factor has shape (groups, d, d). One of low rank may be given by its root instead, as ``MeanProduct`` does.
+"""
+
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from art_s2o import hardware
 from art_s2o.network.layers import Calls, Tap, listening
-from art_s2o.s2o.laplace import damped, input_rows, inverse_correlation
+from art_s2o.s2o.laplace import damped, diagonal, input_rows
+from art_s2o.s2o.products import MeanProduct, gram
 
 DAMPING = 0.001
 _DEAD = 0.001
@@ -27,32 +35,63 @@ class Measures(NamedTuple):
     dead_units: int
 
 
-def implied_correlation(factor: Tensor) -> Tensor:
-    """corr(A^-1) for the damped A, in float64."""
-    return inverse_correlation(damped(factor.double(), DAMPING))
+class Implied(NamedTuple):
+    """corr(A^-1) for the damped A, in float64, and the sum over groups of its log-determinant."""
+
+    correlation: Tensor
+    log_determinant: Tensor
 
 
-def measure(factor: Tensor, implied: Tensor | None = None) -> Measures:
-    """``factor`` has shape (groups, d, d). ``implied`` is its :func:`implied_correlation`, if that is at hand."""
-    squared_norms = torch.linalg.matrix_norm(implied_correlation(factor) if implied is None else implied).square()
-    factor = factor.double()  # in float32 the eigenvalues of a factor with many dead units may not converge
-    squares, eigenvalues = factor.diagonal(dim1=-2, dim2=-1), torch.linalg.eigvalsh(factor).clamp_min(0).flatten()
-    entropy = torch.special.entr(eigenvalues / eigenvalues.sum().clamp_min(1e-30)).sum()
-    dead = squares <= _DEAD * squares.mean()
-    return Measures(float(squared_norms.mean()) / factor.shape[-1] - 1, float(entropy.exp()), int(dead.sum()))
+class Factor:
+    """A layer's factor in float64. From a root, all but the correlation matrix itself follow from an n x n problem."""
+
+    def __init__(self, factor: Tensor) -> None:
+        factor = hardware.in_float64(factor)  # in float32 the eigenvalues may not converge if many units are dead
+        self._root = factor if factor.shape[1] < factor.shape[2] else None
+        self._square = factor if self._root is None else gram(factor.mT)
+        self._variances = diagonal(factor) if self._root is None else factor.square().sum(1)
+
+    def _inverse(self) -> tuple[Tensor, Tensor]:
+        """The inverse of the damped A, and the log-determinant of the damped A."""
+        if self._root is None:
+            lower = torch.linalg.cholesky_ex(damped(self._square, DAMPING)).L
+            return torch.cholesky_inverse(lower), 2 * diagonal(lower).log().sum()
+        groups, count, width = self._root.shape
+        scale = self._variances.mean(-1)[:, None, None] + 1e-12
+        small = self._square / scale
+        diagonal(small).add_(DAMPING)
+        lower = torch.linalg.cholesky_ex(small).L
+        inverse = gram(torch.linalg.solve_triangular(lower, self._root, upper=False)).div_(-DAMPING * scale)
+        diagonal(inverse).add_(1 / DAMPING)  # Woodbury's identity
+        return inverse, 2 * diagonal(lower).log().sum() + groups * (width - count) * math.log(DAMPING)
+
+    @cached_property
+    def implied(self) -> Implied:
+        inverse, log_determinant = self._inverse()
+        scale = diagonal(inverse).rsqrt()
+        return Implied(inverse.mul_(scale[..., None]).mul_(scale[:, None]), 2 * scale.log().sum() - log_determinant)
+
+    def measure(self) -> Measures:
+        eigenvalues = torch.linalg.eigvalsh(self._square).clamp_min(0).flatten()
+        entropy = torch.special.entr(eigenvalues / eigenvalues.sum().clamp_min(1e-30)).sum()
+        squared_norm = float(torch.linalg.matrix_norm(self.implied.correlation).square().mean())
+        dead = self._variances <= _DEAD * self._variances.mean()
+        return Measures(squared_norm / self._variances.shape[-1] - 1, float(entropy.exp()), int(dead.sum()))
+
+
+def measure(factor: Tensor) -> Measures:
+    return Factor(factor).measure()
 
 
 @torch.no_grad()
 def input_factors(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Tensor]) -> dict[str, Tensor]:
-    """E[a a^T] of each layer that the model calls."""
+    """E[a a^T], or its root, of each layer that the model calls."""
     calls: Calls = []
-    sums: dict[str, tuple[Tensor, int]] = {}
+    means: dict[str, MeanProduct] = defaultdict(MeanProduct)
     with listening({name: Tap(name, layer, calls, output=False) for name, layer in layers.items()}):
         for x in batches:
             model(x)
             for name, inputs in calls:
-                rows = input_rows(layers[name], inputs, most=None)
-                total, count = sums.get(name) or (rows.new_zeros(len(rows), *[rows.shape[2]] * 2), 0)
-                sums[name] = total.baddbmm_(rows.mT, rows), count + rows.shape[1]
+                means[name].add(input_rows(layers[name], inputs, most=None))
             calls.clear()
-    return {name: total.div_(count) for name, (total, count) in sums.items()}
+    return {name: mean.finish() for name, mean in means.items()}

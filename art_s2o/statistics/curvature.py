@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from art_s2o import hardware
 from art_s2o.network import as_logits
+from art_s2o.s2o.products import gram
 
 EXACT_CLASSES = 16
 
@@ -46,8 +48,8 @@ def output_factors(model: nn.Module, layers: Mapping[str, nn.Module], batches: I
                 for (name, _), slope in zip(outputs, slopes, strict=True):
                     slope = slope.movedim(1, -1) if isinstance(layers[name], nn.Conv2d) else slope
                     groups = getattr(layers[name], "groups", 1)
-                    rows = slope.reshape(-1, groups, slope.shape[-1] // groups).transpose(0, 1).double()
-                    sums[name] = sums[name] + rows.mT @ rows
+                    rows = slope.reshape(-1, groups, slope.shape[-1] // groups).transpose(0, 1)
+                    sums[name] = sums[name] + hardware.in_float64(gram(rows))
             outputs.clear()
             del logits, slopes
     finally:

@@ -45,17 +45,20 @@ def _groups(layers: Layers) -> list[Layers]:
     return list(groups)
 
 
-def _describe(layer: Any, pair: Iterable[Tensor], features: measures.Measures, **sampler: Any) -> LayerStatistics:
+def _describe(
+    layer: Any, pair: Iterable[Tensor], features: measures.Measures, known: Sequence[Tensor] = (), **sampler: Any
+) -> LayerStatistics:
     inputs, outputs = pair
     heat_map = inputs[0, :_HEAT_MAP_SIDE, :_HEAT_MAP_SIDE].round(decimals=3).tolist()
-    return LayerStatistics(
-        *kronecker.norms(inputs, outputs), *features, [len(layer.weight), inputs.shape[-1]], heat_map, **sampler
-    )
+    norms = kronecker.norms(inputs, outputs, known)
+    return LayerStatistics(*norms, *features, [len(layer.weight), inputs.shape[-1]], heat_map, **sampler)
 
 
 def _describe_factors(layer: Any, inputs: Tensor, outputs: Tensor) -> LayerStatistics:
-    pair = [measures.implied_correlation(factor) for factor in (inputs, outputs)]
-    return _describe(layer, pair, measures.measure(inputs, pair[0]))
+    factor = measures.Factor(inputs)
+    features = factor.measure()
+    pair, log_determinants = zip(factor.implied, measures.Factor(outputs).implied, strict=True)
+    return _describe(layer, pair, features, log_determinants)
 
 
 def _laplace(model: nn.Module, layers: Layers, batches: Sequence[Tensor]) -> Iterator[tuple[str, LayerStatistics]]:
@@ -194,7 +197,7 @@ def weight_statistics(
         found: dict[str, dict[str, LayerStatistics]] = {name: {} for name in chosen}
         for stream, batches in (("clean", clean), ("adversarial", adversarial)):
             if estimator == "laplace":
-                results = _laplace(subject.model, chosen, batches)
+                results = _laplace(subject.model, chosen, list(map(subject.prepared.arrange, batches)))
             else:
                 results = _sampled(subject.model, chosen, batches, labels, epochs, threshold)
             for name, statistics in results:

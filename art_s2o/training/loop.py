@@ -237,7 +237,7 @@ class Loop:
             record |= {"validation_clean_accuracy": clean, "validation_robust_accuracy": robust}
             attack = self.threat, settings.validation_steps, batch_size
             record["train_robust_accuracy"] = monitor.accuracies(self.result, self._probe(), *attack)[1]
-            record |= monitor.head_measures(self.result, validation, self.threat, batch_size)
+            record |= monitor.head_measures(self.result, validation, self.threat, len(progress.probe[0][1]))
             best = progress.best
             if best is None or (robust, clean) > (
                 best["validation_robust_accuracy"],

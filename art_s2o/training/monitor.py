@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from art_s2o import distributed
+from art_s2o import distributed, hardware
 from art_s2o.attacks import PGD, MarginPGD
 from art_s2o.data.arrays import as_inputs, hard
 from art_s2o.data.samples import Samples
@@ -36,6 +36,23 @@ def accuracies(
             logits = prepared(x)
         return (logits.argmax(1) == y) & logits.isfinite().any(1)
 
+    def count(x: Tensor, y: Tensor) -> Tensor:
+        assert prepared is not None
+        clean = standing = correct(x, y)
+        for attack in attacks:
+            x, y = prepared.arrange(x[standing]), y[standing]
+            standing = correct(attack.run(prepared, x, y), y) if len(x) else standing[:0]
+        return torch.stack([clean.sum(), standing.sum()])
+
+    def within_memory(x: Tensor, y: Tensor) -> Tensor:
+        """Float32 may not fit where training in bfloat16, or on smaller batches, did."""
+        try:
+            return count(x, y)
+        except (RuntimeError, MemoryError) as error:
+            if not hardware.out_of_memory(error) or len(x) == 1:
+                raise
+        return torch.stack(list(map(within_memory, x.chunk(2), y.chunk(2)))).sum(0)
+
     with frozen(model):
         for index, (x, target) in enumerate(samples.blocks(batch_size)):
             if index % distributed.world_size() != distributed.rank():
@@ -43,12 +60,7 @@ def accuracies(
             x, y = as_inputs(x, threat, device), hard(target).to(device)
             prepared = prepared or Prepared(model, x)
             with seeded(index):
-                standing = correct(x, y)
-                counts[0] += standing.sum()
-                for attack in attacks:
-                    x, y = prepared.arrange(x[standing]), y[standing]
-                    standing = correct(attack.run(prepared, x, y), y) if len(x) else standing[:0]
-                counts[1] += standing.sum()
+                counts += within_memory(x, y)
     distributed.add_up([counts])
     clean, robust = counts.tolist()
     return clean / len(samples), robust / len(samples)

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import itertools
 import re
 import runpy
 import shlex
@@ -47,6 +48,10 @@ def run_benchmark(name, words, patch):
     module = importlib.import_module(name)
     toy_flags = {
         "fast_suite": "--samples 4 --models pgd masked",
+        "fast_paths": "--recipes digits --arithmetic TF32",
+        "feed": "--files 20 --rounds 1 --threads 1",
+        "muon": "--rounds 1",
+        "precision": "--seeds 0",
         "speed": "--rounds 1 --threads 1 --models small_cnn",
         "statistics_memory": "--model small_cnn --samples 4",
         "study": "--train-size 20 --seeds 1 2 --settings PGD",
@@ -67,6 +72,7 @@ def run_benchmark(name, words, patch):
 
 def run_line(line, patch):
     words = shlex.split(re.sub(r"^torchrun .* -m art_s2o", "art-s2o", line), comments=True)  # see test_distributed.py
+    words = list(itertools.dropwhile(lambda word: "=" in word, words))  # variables of the environment
     if words[0] == "art-s2o":
         assert main(words[1:]) == 0, line
     elif words[:2] == ["python", "-m"]:
