@@ -219,7 +219,13 @@ def inspect(
     target = open_target(
         model, weights=weights, model_options=vars(described or ModelOptions()), data=data, eps=eps, norm=norm
     )
-    options = {"estimator": estimator, "layers": layers, "samples": samples, "batch_size": batch_size, "seed": seed}
+    options: dict[str, Any] = {
+        "estimator": estimator,
+        "layers": layers,
+        "samples": samples,
+        "batch_size": batch_size,
+        "seed": seed,
+    }
     statistics, path = inspect_target(target, model, own_data=data is None, out=out, device=device, **options)
     _say(f"{statistics}\n\nStatistics: {path}\nPage:       {path.with_suffix('.html')}")
 

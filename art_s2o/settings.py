@@ -14,8 +14,6 @@ Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
-FOLLOW_THE_DEVICE = ("amp", "compile")
-
 
 class Training(BaseModel):
     """How the loop trains, whatever the model, data and optimiser."""

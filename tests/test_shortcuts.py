@@ -158,7 +158,7 @@ def test_the_modern_recipe_is_wangs_method(data, tmp_path):
                 in_the_attack.append(module.track_running_stats)
 
     momenta, in_the_attack, starts = set(), [], []
-    recipe = load_recipe("modern", data=str(data), model="wrn_10_1_silu", epochs=1, max_iter=1, validation_size=0)
+    recipe = load_recipe("modern", data=str(data), model="wrn_10_1_silu", epochs=1, crop=0, validation_size=0)
     with nn.modules.module.register_module_forward_pre_hook(note), pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             Adversary, "ascend", lambda _, __, ___, ball, start, ____: starts.append(start - ball.centre) or start

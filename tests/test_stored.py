@@ -38,5 +38,6 @@ def test_the_run_exports_and_resumes(tmp_path):
     run = Run.open(shutil.copytree(STORED / "run", tmp_path / "run"))
     assert main(["compare", str(run.folder)]) == main(["export", str(run.folder), "--name", "Stored"]) == 0
     before = run.history()
-    after = train(run.recipe, run.folder, device="cpu", progress=False).history()
+    after = train(run.recipe.model_copy(update={"amp": None, "compile": None}), run.folder, progress=False).history()
+    assert Run.open(run.folder).recipe == run.recipe
     assert (len(before), len(after), after[:2]) == (2, 3, before)

@@ -106,8 +106,8 @@ def is_run(folder: store.StrPath) -> bool:
 
 
 def has_progress(folder: Path) -> bool:
-    """Whether the run in ``folder`` has saved anything beside its settings."""
-    return any(path.name not in ("run.json", "tensorboard") for path in folder.glob("[!.]*"))
+    """Whether ``folder`` holds a run that has saved anything beside its settings."""
+    return is_run(folder) and any(path.name not in ("run.json", "tensorboard") for path in folder.glob("[!.]*"))
 
 
 def load_model(run_dir: store.StrPath, weights: str = "best") -> nn.Module:

@@ -21,7 +21,7 @@ from art_s2o.network import Normalized, load_weights, split_normalization, train
 from art_s2o.randomness import seeded
 from art_s2o.runs.folder import CHECKPOINT, Run, has_progress, is_run
 from art_s2o.runs.optimization import create_optimizer, create_scheduler
-from art_s2o.settings import FOLLOW_THE_DEVICE, Recipe
+from art_s2o.settings import Recipe
 from art_s2o.training import Callback, Loop, monitor
 from art_s2o.training.loop import explaining_memory
 from art_s2o.training.shortcuts import why_not_compiled
@@ -115,18 +115,25 @@ def plan(recipe: Recipe, device: torch.device) -> Run:
     return _set_up(recipe, Path(), device).run
 
 
+def _as_begun(recipe: Recipe, folder: Path) -> Recipe:
+    """A run keeps its ``amp`` and ``compile`` unless they are given. If it has none, they follow each device."""
+    if not has_progress(folder):
+        return recipe
+    begun = Run.open(folder).recipe
+    return recipe.model_copy(update={n: getattr(begun, n) for n in ("amp", "compile") if getattr(recipe, n) is None})
+
+
 def _claim(run: Run) -> None:
     """Start ``run`` in its folder, or make sure that the run which is there is this one.
 
-    A run that has saved nothing, as when memory ran out in its first update, gives way. ``amp`` and ``compile`` follow
-    the device unless they are given, so that a run can move between devices.
+    A run that has saved nothing, as when memory ran out in its first update, gives way.
     """
-    if not (is_run(run.folder) and has_progress(run.folder)):
+    if not has_progress(run.folder):
         run.save()
         return
     stored = Run.open(run.folder)
     for name, value in run.recipe.model_dump(exclude={"data", "extra_data"}).items():
-        if (old := getattr(stored.recipe, name)) != value and not (name in FOLLOW_THE_DEVICE and value is None):
+        if (old := getattr(stored.recipe, name)) != value:
             raise ValueError(
                 f"{run.folder} holds a different run, with {name}={old!r} and not {value!r}; use another --out"
             )
@@ -206,7 +213,7 @@ def train(
     folder, device = Path(out), distributed.choose_device(device)
     store.check_free(folder, "run.json", "a run")
     distributed.join(device)
-    job = _set_up(recipe, folder, device, resuming=(folder / CHECKPOINT).exists())
+    job = _set_up(_as_begun(recipe, folder), folder, device, resuming=(folder / CHECKPOINT).exists())
     with ExitStack() as stack:
         if distributed.rank() == 0:
             stack.enter_context(store.locked(folder))

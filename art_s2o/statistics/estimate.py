@@ -116,9 +116,8 @@ def _sampled(
                 f"the sampler kept {len(chain.kept)} of {chain.proposed} points; raise threshold or epochs"
             )
         for name, like in zip(group, chain.like, strict=True):
-            floor = kronecker.norms(
-                *(kronecker.to_correlation(c, measures.DAMPING) for c in chain.control(like).finish())
-            )
+            inputs, outputs = (kronecker.to_correlation(c, measures.DAMPING) for c in chain.control(like).finish())
+            floor = kronecker.norms(inputs, outputs)
             pair = (kronecker.to_correlation(covariance, measures.DAMPING) for covariance in moments.pop(0).finish())
             rate = len(chain.kept) / chain.proposed
             yield (
