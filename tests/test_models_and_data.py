@@ -7,6 +7,7 @@ from helpers import blobs, cnn, same_weights
 from PIL import Image
 
 from art_s2o import recipes
+from art_s2o.data import augment
 from art_s2o.data.augment import crop_and_flip
 from art_s2o.data.batches import ShuffledBatches
 from art_s2o.data.samples import Samples
@@ -164,3 +165,16 @@ def test_recipes(tmp_path):
         path.write_text(text)
         with pytest.raises(ValueError, match=message):
             recipes.load_recipe(path)
+
+
+@pytest.mark.parametrize("padding", [0, 3])
+def test_slicing_on_the_host_equals_the_gather_of_other_devices(padding, monkeypatch):
+    def cropped():
+        torch.manual_seed(0)
+        return crop_and_flip(x, padding, True)
+
+    x = torch.randint(256, (6, 3, 130, 110), dtype=torch.uint8)
+    sliced = cropped()
+    monkeypatch.setattr(augment, "_sliced", augment._gathered)
+    assert torch.equal(sliced, cropped())
+    assert not torch.equal(sliced, x)

@@ -14,6 +14,7 @@ from art_s2o.attacks import BIM, descent, losses
 from art_s2o.cli import main
 from art_s2o.models import create_model
 from art_s2o.network import Prepared, frozen
+from art_s2o.network.rounded import Rounded
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.folder import Run
 from art_s2o.runs.train import train
@@ -166,3 +167,32 @@ def test_the_modern_recipe_is_wangs_method(data, tmp_path):
         run = train(recipe, tmp_path, device="cpu", progress=False)
     assert (momenta, set(in_the_attack), run.history()[0]["s2o"]) == ({0.01}, {False}, 0)
     assert starts[0].abs().mean().item() == pytest.approx(recipe.eps / 2, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "options", "tiled"),
+    [
+        (4, (256, 272), {}, True),
+        (8, (512, 512), {"bias": False}, True),
+        (4, (256, 256), {"padding_mode": "reflect"}, False),
+        (4, (256, 256), {"stride": 2}, False),
+        (5, (512, 512), {}, False),
+    ],
+)
+def test_a_rounded_convolution_agrees_with_float64_and_follows_its_weights(side, channels, options, tiled):
+    torch.manual_seed(0)
+    layer = nn.Conv2d(*channels, 3, padding=1, **options).requires_grad_(False)
+    quick, x = Rounded(layer, torch.channels_last), torch.randn(2, channels[0], side, side, requires_grad=True)
+    for _ in range(2):
+        for parameter in layer.parameters():
+            parameter.normal_(std=1 if parameter.ndim == 1 else 0.02)
+        quick.refresh()
+        with torch.autocast("cpu", torch.bfloat16):
+            ours = quick(x)
+        exact = copy.deepcopy(layer).double()(x.double())
+        direction = torch.randn_like(exact)
+        slopes = [torch.autograd.grad((output * direction).sum(), x)[0] for output in (ours, exact)]
+        for rough, right in ((ours, exact), slopes):
+            assert (rough - right).norm() < 0.01 * right.norm()
+    assert list(quick._weights) == [tiled]
+    assert torch.equal(quick(x), layer(x))

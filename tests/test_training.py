@@ -456,7 +456,8 @@ def test_a_model_that_cannot_be_compiled_still_trains(monkeypatch):
 
 def test_the_shortcuts_reach_the_plain_attacks_loss(trained):
     model, x, y = trained
-    adversary = fit(copy.deepcopy(model), max_iter=10)._loop.update.learners[0].adversary
+    model = copy.deepcopy(model)
+    adversary = fit(model, max_iter=10)._loop.update.learners[0].adversary
     with frozen(model):
         adversary.prepare(x, y, Survey(model, x))
         assert adversary.model.folds

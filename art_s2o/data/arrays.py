@@ -21,6 +21,11 @@ def as_tensor(values: Any) -> Tensor:
     return torch.from_numpy(array.copy() if any(stride < 0 for stride in array.strides) else array)
 
 
+def _scaled(x: Tensor) -> Tensor:
+    """NumPy asks the system for huge pages, and leaves the other cores to the workers that decode."""
+    return torch.from_numpy(np.divide(x.numpy(), np.float32(255))) if x.is_cpu else x.float().div_(255)
+
+
 def as_inputs(x: Any, threat: ThreatModel, device: torch.device | None = None) -> Tensor:
     """Float32 in the units of the bounds: uint8 images are divided by 255 under the bounds [0, 1]."""
     tensor = as_tensor(x)
@@ -29,7 +34,7 @@ def as_inputs(x: Any, threat: ThreatModel, device: torch.device | None = None) -
     if tensor.ndim < 2:
         raise ValueError(f"the input must have shape (samples, features...), not {tuple(tensor.shape)}")
     if tensor.dtype == torch.uint8 and tensor.ndim > 2 and threat.extent == (0, 1):
-        return tensor.float().div_(255)
+        return _scaled(tensor)
     return tensor.float()
 
 

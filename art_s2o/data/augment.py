@@ -1,8 +1,29 @@
-"""Random crop and flip, different for each sample, as one gather on the batch's own device."""
+"""Random crop and flip, different for each sample, on the batch's own device."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+_ONE_THREAD = 2**15 - 1  # values; for more, torch starts threads, which wait for the cores that are decoding
+
+
+def _gathered(padded: Tensor, size: torch.Size, shifts: Tensor, mirrored: Tensor) -> Tensor:
+    """One kernel, and no value read to the host."""
+    samples, rows, columns = (torch.arange(length, device=padded.device) for length in (len(padded), *size))
+    rows, columns = shifts[0] + rows, shifts[1] + torch.where(mirrored, columns.flip(0), columns)
+    return padded.permute(0, 2, 3, 1)[samples[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+
+
+def _sliced(padded: Tensor, size: torch.Size, shifts: Tensor, mirrored: Tensor) -> Tensor:
+    """A CPU copies whole rows many times faster than it gathers pixels."""
+    images = torch.empty_like(padded[:, :, : size[0], : size[1]])
+    rows = max(1, _ONE_THREAD // (padded.shape[1] * size[1]))
+    places = torch.cat([*shifts, mirrored], 1).tolist()
+    for image, source, (top, left, mirror) in zip(images, padded, places, strict=True):
+        window = source[:, top : top + size[0], left : left + size[1]]
+        for place, band in zip(image.split(rows, 1), window.split(rows, 1), strict=True):
+            place.copy_(band.flip(2) if mirror else band)
+    return images
 
 
 def crop_and_flip(x: Tensor, padding: int, flip: bool, part: slice = slice(None), of: int | None = None) -> Tensor:
@@ -12,12 +33,8 @@ def crop_and_flip(x: Tensor, padding: int, flip: bool, part: slice = slice(None)
     """
     if not (padding or flip):
         return x
-    count, _, height, width = x.shape
-    shifts = torch.randint(2 * padding + 1, (2, of or count, 1), device=x.device)[:, part]
-    rows = shifts[0] + torch.arange(height, device=x.device)
-    columns = shifts[1] + torch.arange(width, device=x.device)
-    if flip:
-        columns = torch.where(torch.rand(of or count, 1, device=x.device)[part] < 0.5, columns.flip(1), columns)
-    padded = functional.pad(x, (padding,) * 4).permute(0, 2, 3, 1)
-    samples = torch.arange(count, device=x.device)
-    return padded[samples[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+    count = of or len(x)
+    shifts = torch.randint(2 * padding + 1, (2, count, 1), device=x.device)[:, part]
+    mirrored = torch.rand(count, 1, device=x.device)[part] < 0.5 if flip else shifts[0] < 0
+    padded = functional.pad(x, (padding,) * 4) if padding else x
+    return (_sliced if x.is_cpu else _gathered)(padded, x.shape[2:], shifts, mirrored)

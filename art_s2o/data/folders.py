@@ -63,11 +63,13 @@ class ImageFiles:
 
     def decode(self, rows: Sequence[int], threads: int = 1) -> torch.Tensor:
         """NCHW, in the channels-last layout that the files have."""
-        images = np.empty((len(rows), *self.shape[2:], self.shape[1]), np.uint8)
+        images = torch.empty((len(rows), *self.shape[2:], self.shape[1]), dtype=torch.uint8)
+        if torch.utils.data.get_worker_info():  # while it is untouched: it would be copied there when it is full
+            images.set_(torch.UntypedStorage._new_shared(images.numel()), 0, images.shape)
         with ThreadPoolExecutor(threads) as pool:
-            for index, image in enumerate((pool.map if threads > 1 else map)(self._read, rows)):
-                images[index] = image
-        return torch.from_numpy(images).permute(0, 3, 1, 2)
+            for place, image in zip(images.numpy(), (pool.map if threads > 1 else map)(self._read, rows), strict=True):
+                place[...] = image
+        return images.permute(0, 3, 1, 2)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         thumbnails = self.shape[2] * self.shape[3] <= 64 * 64  # threads only slow their decoding

@@ -47,7 +47,7 @@ class Samples:
 
     def take(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.locate(indices)
-        x = self.x[rows.to(self.x.device)] if isinstance(self.x, Tensor) else self.x[rows.cpu().numpy()]
+        x = self.x.index_select(0, rows.to(self.x.device)) if isinstance(self.x, Tensor) else self.x[rows.cpu().numpy()]
         return as_tensor(x), self.y[indices.to(self.y.device)]
 
     def subset(self, indices: Tensor) -> "Samples":

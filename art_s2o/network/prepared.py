@@ -1,6 +1,5 @@
 """A quicker way to run a frozen model: channels-last input, and BatchNorm folded into the layer before it."""
 
-import copy
 from itertools import chain
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, fx, nn
 
 from art_s2o import hardware
 from art_s2o.network.modes import supernets
+from art_s2o.network.rounded import Rounded
 from art_s2o.network.wrappers import Forward, as_logits, twin
 from art_s2o.randomness import seeded
 
@@ -45,19 +45,17 @@ class _Folded(nn.Module):
     def __init__(self, layer: nn.Conv2d, norm: nn.BatchNorm2d, channels_last: bool) -> None:
         super().__init__()
         self.sources = (layer, norm)
-        self.layer = copy.deepcopy(layer)
-        self.layer.bias = nn.Parameter(layer.weight.new_empty(len(layer.weight)))
-        self.layer.requires_grad_(False).zero_grad()
-        if channels_last and layer.weight.ndim == 4:
-            self.layer.weight.data = self.layer.weight.to(memory_format=torch.channels_last)
+        self.layer = twin(layer)
+        layout = torch.channels_last if channels_last and layer.weight.ndim == 4 else torch.preserve_format
+        self._weight = self.layer.weight = nn.Parameter(torch.empty_like(layer.weight, memory_format=layout), False)
+        self._bias = self.layer.bias = nn.Parameter(layer.weight.new_empty(len(layer.weight)), False)
 
     @torch.no_grad()
     def refresh(self) -> None:
         layer, norm = self.sources
-        assert self.layer.bias is not None
         scale, shift = scale_and_shift(norm)
-        torch.mul(layer.weight, scale.reshape(-1, *[1] * (layer.weight.ndim - 1)), out=self.layer.weight)
-        self.layer.bias.copy_(shift if layer.bias is None else shift + scale * layer.bias)
+        torch.mul(layer.weight, scale.reshape(-1, *[1] * (layer.weight.ndim - 1)), out=self._weight)
+        self._bias.copy_(shift if layer.bias is None else shift + scale * layer.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layer(x)
@@ -91,6 +89,11 @@ def _fold(model: nn.Module, channels_last: bool) -> tuple[nn.Module, list[_Folde
             folded.append(_Scaled(norm))
             traced.add_module(name, folded[-1])
             node.target = name
+    for name, module in list(traced.named_modules()):
+        if type(module) is nn.Conv2d:
+            traced.set_submodule(
+                name, Rounded(module, torch.channels_last if channels_last else torch.contiguous_format)
+            )
     traced.recompile()
     return traced, folded
 
@@ -134,6 +137,7 @@ class Prepared:
     ) -> None:
         self._model, self._module, self._exact, self._sources = model, model, exact, _tensors(model)
         self._folded: list[_Folded | _Scaled] = []
+        self._rounded: list[Rounded] = []
         self.channels_last = False
         self.status: dict[str, str | None] = {}
         channels_last &= example.ndim == 4 and any(isinstance(module, nn.Conv2d) for module in model.modules())
@@ -161,6 +165,7 @@ class Prepared:
             self._module, self._folded = _fold(self._model, self.channels_last)
         except Exception as error:  # tracing fails in as many ways as there are models
             return f"the model cannot be traced: {first_line(error)}"
+        self._rounded = [module for module in self._module.modules() if isinstance(module, Rounded)]
         self.refresh()
         return self._objection(example, plain) if self._folded else "the model has no plain BatchNorm to fold"
 
@@ -195,7 +200,7 @@ class Prepared:
         return len(self._folded)
 
     def refresh(self) -> None:
-        for layer in self._folded:
+        for layer in (*self._folded, *self._rounded):
             layer.refresh()
 
     def arrange(self, x: Tensor) -> Tensor:

@@ -55,11 +55,11 @@ class Adversary:
         separable = settings.shortcuts and not settings.attack_batch_statistics  # each sample's logits are its own
         if not (self._step.active and self._step_probed and self.model.still_serves(self._module, x)):
             self.model = Prepared(self._module, x, channels_last=settings.shortcuts, fold=separable)
-        if separable and self._hardware.is_host:
-            self._gradient = cpu.in_pieces(survey.activation)
         rough = partial(self._descend, descent.step, True)
         probe = partial(probes.bfloat16_objection, self.model, rough, self.threat, self.model.arrange(x), y)
         self.precision.choose(survey, self.threat, x, probe, keep_precision)
+        if separable and self._hardware.is_host:
+            self._gradient = cpu.in_pieces(survey.activation // (2 if self.bfloat16 else 1))
 
     def status(self) -> Status:
         settings, status = self._settings, dict(self.model.status)

@@ -19,7 +19,7 @@ _SMALLEST_PIECE = 8
 
 def in_pieces(activation: int) -> Gradient:
     """The input gradient, piece by piece: activations that outgrow the cache and the allocator's pool cost time."""
-    piece = max(_SMALLEST_PIECE, _PIECE_BYTES // activation)
+    piece = max(_SMALLEST_PIECE, _PIECE_BYTES // max(1, activation))
 
     def gradient(model: Forward, loss: Loss, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if (count := math.ceil(len(x) / piece)) <= 1:

@@ -21,7 +21,7 @@ from art_s2o.data.arrays import hard
 from art_s2o.data.batches import Batches, Shard
 from art_s2o.data.samples import Samples
 from art_s2o.errors import NonFiniteLoss
-from art_s2o.network import training
+from art_s2o.network import autocast, training
 from art_s2o.randomness import derive, reseed, resolve_seed, seeded
 from art_s2o.settings import Training
 from art_s2o.threat import ThreatModel
@@ -35,7 +35,7 @@ Callback = Callable[[Record], Any]
 Weights = dict[str, Tensor]
 
 _READ_EVERY = 20
-_PROBE_SIZE = 256
+_PROBE_SIZE, _FEWEST_PROBED = 256, 64
 
 
 @dataclass
@@ -267,7 +267,11 @@ class Loop:
         if not (one_step or judge_chance):
             return
         probe = self._probe()
-        clean, robust = monitor.accuracies(self.model, probe, self.threat, 5 if one_step else 0, batch_size)
+        if not one_step:  # all of it would add a tenth to the time of a very short epoch
+            probe = probe.first(max(_FEWEST_PROBED, int(progress.sums[3]) // 4))
+        rough = not (one_step or any(learner.adversary.precision.update_off for learner in self.update.learners))
+        with autocast(self.update.device, rough):
+            clean, robust = monitor.accuracies(self.model, probe, self.threat, 5 if one_step else 0, batch_size)
         if judge_chance and monitor.at_chance(clean, probe.y):
             warnings.warn(
                 f"{monitor.AT_CHANCE} after epoch {record['epoch']} ({clean:.0%} on clean training samples). "

@@ -58,7 +58,7 @@ def accuracies(
             if index % distributed.world_size() != distributed.rank():
                 continue
             x, y = as_inputs(x, threat, device), hard(target).to(device)
-            prepared = prepared or Prepared(model, x)
+            prepared = prepared or Prepared(model, x, fold=bool(steps))
             with seeded(index):
                 counts += within_memory(x, y)
     distributed.add_up([counts])

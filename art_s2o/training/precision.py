@@ -22,7 +22,7 @@ class Precision:
     Attributes:
         attack_off: Why the attack runs in float32, or None.
         update_off: Likewise for the passes that give the weights' gradients.
-        passed: The last probe's verdict; None before the first. A run that resumes within an epoch keeps it.
+        passed: The last probe's verdict; None before the first. A run that resumes keeps it.
     """
 
     def __init__(self, settings: Training, device: torch.device, compiled: bool) -> None:
@@ -60,7 +60,7 @@ class Precision:
         reason = self._obstacle(survey, threat, x)
         if reason is None and not settings.amp:
             if keep and self.passed is not None:
-                reason = None if self.passed else "it failed this epoch's probe"
+                reason = None if self.passed else "it failed the last probe"
             else:
                 reason = probe()
             self.passed = reason is None

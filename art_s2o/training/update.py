@@ -25,6 +25,8 @@ from art_s2o.training.muon import native_arithmetic
 from art_s2o.training.objectives import Objective
 from art_s2o.training.shortcuts import in_one_line, why_not_compiled
 
+_UPDATES_BETWEEN_PROBES = 32  # at least: one at each of a few short epochs would cost what bfloat16 saves
+
 
 class Update:
     """Call it with the batches of one update. It returns their loss, S²O term and accuracy, as one tensor.
@@ -64,11 +66,14 @@ class Update:
         self.lotos: LOTOS | None = None
         self.clipping: SpectralClipping | None = None
         self.average = ModelEmaV3(model, exclude_buffers=not settings.average_statistics) if settings.average else None
-        self.count = 0
+        self.count = self._next_probe = 0
 
     def prepare(self, x: Tensor, target: Tensor, keep_precision: bool = False) -> None:
         """Check the model against a batch, probe the fast paths, and find the layers' shapes."""
         settings = self.settings
+        keep_precision |= self.count < self._next_probe
+        if not keep_precision:
+            self._next_probe = self.count + _UPDATES_BETWEEN_PROBES
         for learner in self.learners:
             for wrapper in set(learner.model.modules()) - set(self.model.modules()):  # a member's own preprocessing
                 wrapper.training = self.model.training
@@ -140,10 +145,11 @@ class Update:
         return {name: part for name, part in {**parts, **others}.items() if part is not None}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.count} | {name: part.state_dict() for name, part in self._parts().items()}
+        counts = {"updates": self.count, "next_probe": self._next_probe}
+        return counts | {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call :meth:`prepare` first."""
-        self.count = state["updates"]
+        self.count, self._next_probe = state["updates"], state.get("next_probe", 0)
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
