@@ -65,7 +65,7 @@ class ImageFiles:
         """NCHW, in the channels-last layout that the files have."""
         images = torch.empty((len(rows), *self.shape[2:], self.shape[1]), dtype=torch.uint8)
         if torch.utils.data.get_worker_info():  # while it is untouched: it would be copied there when it is full
-            images.set_(torch.UntypedStorage._new_shared(images.numel()), 0, images.shape)
+            images.set_(torch.UntypedStorage._new_shared(images.numel()), 0, images.shape, images.stride())
         with ThreadPoolExecutor(threads) as pool:
             for place, image in zip(images.numpy(), (pool.map if threads > 1 else map)(self._read, rows), strict=True):
                 place[...] = image
