@@ -8,7 +8,7 @@ demo: $(VENV)/.core
 	$(BIN)/python -m art_s2o.demo demo-output
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

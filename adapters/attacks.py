@@ -17,10 +17,13 @@ from art_s2o.attacks import PGD, Attack
 from art_s2o.data.arrays import as_tensor
 from art_s2o.imports import import_extra
 from art_s2o.network import count_classes
+from art_s2o.network.fingerprints import spelled_out
 from art_s2o.threat import ThreatModel
 from art_s2o.units import parse_radius
 
 _L2_TORCHATTACKS = {"PGDL2", "PGDRSL2", "CW", "DeepFool"}
+_NO_SETTINGS = {"model", "model_name", "device", "estimator", "summary_writer", "verbose", "supported_mode"}
+_RECORD = "recorded_settings"
 _PLAIN_PGD = {"PGD", "PGDL2", "TPGD", "ProjectedGradientDescent", "ProjectedGradientDescentPyTorch"}
 
 
@@ -62,6 +65,34 @@ def declared(attack: Any, bounds: Any) -> Declared:
     return Declared(eps, norm)
 
 
+def _plain(attack: Any) -> dict[str, Any]:
+    """An attack object's settings as JSON holds them, with those of the attacks that it is made of."""
+
+    def plain(value: Any) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if _is_torchattack(value) or _is_art_attack(value):
+            return _plain(value)
+        exact = value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value))
+        return value if exact else str(value) if isinstance(value, ThreatModel) else spelled_out(value)
+
+    names = [name for name in (*vars(attack), *getattr(attack, "attack_params", ())) if not name.startswith("_")]
+    own = {name: plain(getattr(attack, name, None)) for name in names if name not in _NO_SETTINGS}
+    return {"class": type(attack).__name__} | own
+
+
+def recorded(attack: Attack, settings: dict[str, Any]) -> Attack:
+    vars(attack)[_RECORD] = settings
+    return attack
+
+
+def settings_of(attack: Attack) -> dict[str, Any]:
+    """For a report. Those of a peer's attack are filled in when it is built, at its first call."""
+    attack = getattr(attack, "__self__", attack)
+    return _plain(attack) if isinstance(attack, PGD) else getattr(attack, "__dict__", {}).get(_RECORD, {})
+
+
 def _refuse_targeted(attack: Any) -> None:
     picks_its_own = _is_torchattack(attack) and callable(attack._target_map_function)
     if getattr(attack, "targeted", False) and not picks_its_own:
@@ -76,12 +107,14 @@ def _run_torchattack(build: Callable[[Proxy, UnitBox, int], Any], threat: Threat
             box = UnitBox(threat, x)
             proxy = Proxy(model, x.device, box.decode)
             attack = build(proxy, box, count_classes(proxy, box.encode(x)))
+            record.update(record or _plain(attack))
             with rebound(
                 attack, _is_torchattack, lambda name, old: {"model": proxy, "device": x.device}.get(name, old)
             ):
                 return box.decode(attack(box.encode(x).clone(), y.long()).detach())
 
-    return run
+    record: dict[str, Any] = {}
+    return recorded(run, record)
 
 
 def _run_art_attack(build: Callable[[Any, int], Any], threat: ThreatModel) -> Attack:
@@ -110,11 +143,13 @@ def _run_art_attack(build: Callable[[Any, int], Any], threat: ThreatModel) -> At
                 return classifier(getattr(old, "_loss", None)) if is_a(old, "art", "BaseEstimator") else old
 
             attack = build(classifier(None), len(x))
+            record.update(record or _plain(attack))
             with rebound(attack, _is_art_attack, replace):
                 labels = np.eye(classes, dtype=np.float32)[y.cpu().numpy()]
                 return as_tensor(attack.generate(x.detach().contiguous().cpu().numpy().copy(), labels)).to(x)
 
-    return run
+    record: dict[str, Any] = {}
+    return recorded(run, record)
 
 
 def adapt(attack: Any, threat: ThreatModel) -> Attack:

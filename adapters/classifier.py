@@ -25,9 +25,14 @@ class Defended(nn.Module):
         super().__init__()
         self.net, self.defence = net, defence
 
+    @property
+    def defence_settings(self) -> dict[str, Any]:
+        """What enters the model's fingerprint."""
+        own = {name: value for name, value in sorted(vars(self.defence).items()) if "device" not in name}
+        return {"defence": type(self.defence).__name__} | own
+
     def extra_repr(self) -> str:
-        options = {name: getattr(self.defence, name, None) for name in self.defence.params}
-        return f"{type(self.defence).__name__}({options})"
+        return str(self.defence_settings)
 
     def forward(self, x: Tensor) -> Any:
         if self.defence.apply_fit if self.training else self.defence.apply_predict:

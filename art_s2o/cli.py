@@ -62,7 +62,9 @@ def _duration(seconds: float) -> str:
 def _given(changes: Recipe | None) -> dict[str, Any]:
     fields = {} if changes is None else changes.model_dump(exclude_unset=True)
     if "model_args" in fields:
-        fields["model_args"] = {key: yaml.safe_load(str(value)) for key, value in fields["model_args"].items()}
+        fields["model_args"] = {
+            key: recipes.read_yaml(str(value).encode(), key) for key, value in fields["model_args"].items()
+        }
     return fields
 
 
@@ -81,7 +83,7 @@ def train(
     """Train a recipe into a run folder. The same command resumes it.
 
     Args:
-        recipe: A recipe's name or a YAML file. Every flag below replaces one of its fields.
+        recipe: A recipe's name, a YAML file or a run. Every flag below replaces one of its fields.
         out: The run folder.
         device: cpu, cuda, cuda:N or mps; the GPU if there is one.
         dry_run: Print the settings and a measured time estimate, and write nothing.
@@ -92,6 +94,7 @@ def train(
     if out is None and not dry_run:
         raise ValueError("give the run folder with --out")
     from art_s2o.runs import train as job
+    from art_s2o.runs.folder import Run, is_run
     from art_s2o.training.callbacks import TensorBoard
 
     if dry_run or out is None:
@@ -100,8 +103,11 @@ def train(
         _say(f"{resolved}# {run.shortcuts}\n# estimated time: {_duration(seconds)}")
         return
     callbacks = [TensorBoard(out / "tensorboard")] if tensorboard else []
+    done = is_run(out) and Run.open(out).finished
     run = job.train(settings, out, device=device, callbacks=callbacks, progress=progress)
-    if run.shortcuts and not progress:  # else it stands above the bar
+    if done:
+        _say(f"{out} had finished already, so nothing was trained now. For a new run, use another --out.")
+    elif run.shortcuts and not progress:  # else it stands above the bar
         _say(run.shortcuts)
     history = run.history()
     duration = _duration(sum(record["seconds"] for record in history))
@@ -127,6 +133,7 @@ def evaluate(
     eps: str | None = None,
     norm: str | None = None,
     samples: int | None = None,
+    score_training_data: bool = False,
     weights: str | None = None,
     out: Path | None = None,
     curve: bool = True,
@@ -146,7 +153,8 @@ def evaluate(
         data: The test data; a run's own if not given.
         eps: The radius, such as 8/255; a run's own if not given.
         norm: Linf or L2.
-        samples: Use only the first so many test samples.
+        samples: Use only so many: the first of a built-in set, else a draw with each class in proportion.
+        score_training_data: Also score samples that the run trained or validated on, which are otherwise left out.
         weights: best or last for a run; else a weights file.
         out: The report's path; in the run's reports folder, else here, if not given.
         curve: Also measure accuracy against eps.
@@ -158,8 +166,10 @@ def evaluate(
         seed: Seed of the attacks.
     """
     from art_s2o.runs import evaluate as job
+    from art_s2o.runs.folder import Run
+    from art_s2o.runs.targets import open_target
 
-    target = job.open_target(
+    target = open_target(
         model,
         weights=weights,
         model_options=vars(described or ModelOptions()),
@@ -167,8 +177,12 @@ def evaluate(
         eps=eps,
         norm=norm,
         samples=samples,
+        score_training_data=score_training_data,
+        beside=[Run.open(folder) for folder in transfer or ()],
     )
     if transfer:
+        for note in target.selection.notes:
+            warnings.warn(note, stacklevel=1)
         for attack in attacks or ["pgd-20"]:
             _say(job.transfer_between(target, transfer, attack, device, batch_size=batch_size, seed=seed))
         return
@@ -213,12 +227,16 @@ def inspect(
         device: cpu, cuda, cuda:N or mps; the GPU if there is one.
         seed: Seed of the attack and the sampler.
     """
-    from art_s2o.runs.evaluate import open_target
     from art_s2o.runs.inspect import inspect_target
+    from art_s2o.runs.targets import open_target
 
-    target = open_target(
-        model, weights=weights, model_options=vars(described or ModelOptions()), data=data, eps=eps, norm=norm
-    )
+    given: dict[str, Any] = {
+        "weights": weights,
+        "model_options": vars(described or ModelOptions()),
+        "eps": eps,
+        "norm": norm,
+    }
+    target = open_target(model, data=data, score_training_data=True, **given)
     options: dict[str, Any] = {
         "estimator": estimator,
         "layers": layers,
@@ -290,12 +308,16 @@ def export(
         return
     if format == "timm":
         _say(f"Wrote {job.to_timm(name, out, overwrite)}")
+        if job.run.unfinished:
+            warnings.warn(job.run.unfinished, stacklevel=1)
         return
     details = {"title": title, "link": link, "authors": authors, "venue": venue, "footnote": footnote}
     submission = job.to_robustbench(
         name, out, additional_data, checkpoint_url=checkpoint_url, code_url=code_url, overwrite=overwrite, **details
     )
     _say(f"Wrote {submission.weights}; loaded back, it gives the model's logits.\nIssue text: {submission.issue}")
+    for path in submission.edited:
+        _say(f"What you filled in is kept. For any other edits, see {path}")
     for item in submission.missing:
         _say(f"Missing: {item}.")
     if job.board is not None and submission.admissible and not submission.info["autoattack_acc"]:
@@ -309,6 +331,7 @@ def compare(
     plot: Path | None = None,
     weights: Literal["best", "last"] = "best",
     dataset: str | None = None,
+    eps: str | None = None,
     model_info: Path | None = None,
     published: bool = True,
 ) -> None:
@@ -320,12 +343,15 @@ def compare(
         plot: Also plot clean against robust accuracy to this .png, .svg or .pdf file.
         weights: The runs' best or last weights.
         dataset: The data set's name, if the runs' data were a folder.
+        eps: The radius to compare at, if it is not each run's own.
         model_info: A folder of RobustBench's JSON records, in place of the entries that ship with art-s2o.
         published: Show published entries.
     """
     from art_s2o.reports.compare import compare as compare_runs
 
-    comparison = compare_runs(runs, weights=weights, dataset=dataset, model_info=model_info, published=published)
+    comparison = compare_runs(
+        runs, weights=weights, dataset=dataset, eps=eps, model_info=model_info, published=published
+    )
     if plot is not None:
         comparison.plot(plot)
     _say(comparison.table(format))

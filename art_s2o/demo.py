@@ -5,8 +5,9 @@ from pathlib import Path
 
 from art_s2o import tables
 from art_s2o.recipes import load_recipe
-from art_s2o.runs.evaluate import evaluate_target, run_target
+from art_s2o.runs.evaluate import evaluate_target
 from art_s2o.runs.export import RunExport
+from art_s2o.runs.targets import run_target
 from art_s2o.runs.train import train
 
 _MODELS = {"undefended": {"method": "clean", "alpha": 0}, "s2o": {}}

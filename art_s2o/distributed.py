@@ -44,10 +44,14 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     return probe.device
 
 
-def join(device: torch.device) -> None:
-    """Make ``device`` the current one and, under ``torchrun``, join the process group."""
+def use(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
+
+
+def join(device: torch.device) -> None:
+    """Make ``device`` the current one and, under ``torchrun``, join the process group."""
+    use(device)
     if launched() and not dist.is_initialized():
         # Ranks may finish their shares of an AutoAttack run hours apart.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=2))

@@ -1,8 +1,11 @@
 """Importing what the user names, and what only an extra installs."""
 
+import ast
+import hashlib
 import importlib
 import os
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -28,3 +31,12 @@ def import_object(reference: str) -> Any:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot import {reference!r}: {error}. Run from its folder or set PYTHONPATH") from error
+
+
+def code_of(reference: str) -> str:
+    """SHA-256 of the module in ``module:name``, without its comments and layout. Empty if it has no source."""
+    import_object(reference)
+    file = getattr(sys.modules[reference.partition(":")[0]], "__file__", None) or ""
+    if not file.endswith(".py") or {"site-packages", "dist-packages"} & set(Path(file).parts):
+        return ""  # nobody edits those, and a run should outlast an upgrade
+    return hashlib.sha256(ast.unparse(ast.parse(Path(file).read_bytes())).encode()).hexdigest()

@@ -1,6 +1,7 @@
 """Every setting of training, declared once for the ART trainer, recipe files and the command's flags."""
 
 import difflib
+import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -111,7 +112,7 @@ class Training(BaseModel):
                     f"unknown setting {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
                 ) from None
             message = mistake["msg"].removeprefix("Value error, ")
-            raise ValueError(f"{name}={fields.get(name)!r}: {message}") from None
+            raise ValueError(f"{name}={reprlib.repr(fields.get(name))}: {message}") from None
 
 
 class Recipe(Training):
@@ -136,7 +137,7 @@ class Recipe(Training):
     pretrained: bool = False
     """Start from timm's weights."""
     init_weights: str | None = None
-    """Start from this weights file or run."""
+    """Start from this weights file, or from this run with its normalisation."""
     mean: list[float] | None = None
     """Per-channel input mean, subtracted inside the model."""
     std: list[float] | None = None
@@ -144,7 +145,7 @@ class Recipe(Training):
     image_size: Count | None = None
     """Side that image files are brought to."""
     train_size: Count | None = None
-    """Train on only this many samples."""
+    """Train on only this many samples, with each class in proportion."""
     crop: Annotated[int, Field(ge=0)] = 0
     """Padding of the random crop, in pixels."""
     flip: bool = False

@@ -149,12 +149,18 @@ class ThreatModel:
         slack = 1e-5 * torch.maximum(low.abs(), high.abs()).nan_to_num(posinf=1)
         lowest, highest = float(x.min()), float(x.max())
         if (x.amin(0) < low - slack).any() or (x.amax(0) > high + slack).any():
-            cure = "Pass raw input and put the normalisation in the model (art_s2o.network.Normalized)"
+            cure = "Scale it to them, or declare its true bounds and give eps in its own units"
             if lowest >= 0 and 2 < highest <= 255 and self.extent == (0, 1):
-                cure = "Divide by 255"
+                cure = "Divide by 255, which keeps the meaning of eps"
+            elif lowest < 0 <= self.extent[0]:
+                cure = (
+                    "If it is normalised, pass the raw input and put the normalisation in the model "
+                    "(art_s2o.network.Normalized, or mean and std), so that eps keeps its meaning"
+                )
+                cure += "" if x.ndim > 3 else ". Otherwise set the bounds to its range, and give eps in its own units"
             raise ValueError(
                 f"the input spans [{lowest:.4g}, {highest:.4g}], outside the bounds "
-                f"[{self.extent[0]:g}, {self.extent[1]:g}]. {cure}, or declare the true bounds"
+                f"[{self.extent[0]:g}, {self.extent[1]:g}]. {cure}"
             )
         pixels = lowest >= 0 and 1 < highest <= 255 and (self.extent == (0, 255) or (x.ndim > 2 and highest > 127))
         if self.norm == "Linf" and 0 < self.eps < 1 and pixels and torch.equal(x, x.round()):

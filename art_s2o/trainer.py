@@ -17,7 +17,7 @@ from art_s2o.adapters.classifier import as_loader, as_module, bounds_of, move_cl
 from art_s2o.data.arrays import as_inputs
 from art_s2o.data.batches import Batches, LoadedBatches, ShuffledBatches
 from art_s2o.data.samples import Samples, collect
-from art_s2o.network import frozen, unwrap
+from art_s2o.network import as_logits, frozen, unwrap
 from art_s2o.settings import Training
 from art_s2o.threat import ThreatModel
 from art_s2o.training import Callback, Loop
@@ -178,7 +178,7 @@ class AdversarialTrainerS2O(Trainer):
         if validation_data is not None:
             validation = collect(validation_data, self.classifier.nb_classes, self.settings.validation_size)
         loop = self._loop
-        loop.restart(self.classifier.optimizer)
+        loop.restart(self.classifier.optimizer, scheduler)
         inner = unwrap(self.classifier.model)
         for wrapper in takewhile(lambda module: module is not inner, loop.model.modules()):
             wrapper.training = inner.training  # ART switches modes behind the back of the preprocessing
@@ -193,5 +193,6 @@ class AdversarialTrainerS2O(Trainer):
 
     def predict(self, x: Any, **kwargs: Any) -> np.ndarray:
         """The classifier's ``predict``, on input converted as in ``fit``."""
-        with frozen(self.classifier.model):
+        model = self.classifier.model
+        with frozen(model), model.register_forward_hook(lambda _, __, output: as_logits(output)):
             return self.classifier.predict(as_inputs(x, self.threat).cpu().numpy(), **kwargs)

@@ -5,7 +5,7 @@ from importlib import metadata
 
 from art_s2o import __version__
 
-_PACKAGES = ("torch", "torchvision", "timm", "numpy", "pyautoattack", "adversarial-robustness-toolbox")
+_PACKAGES = ("torch", "torchvision", "timm", "numpy", "pyautoattack", "adversarial-robustness-toolbox", "torchattacks")
 
 
 @cache

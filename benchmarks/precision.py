@@ -12,7 +12,7 @@ from art_s2o import evaluate, load_model
 from art_s2o.data.sources import open_split
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.folder import Run
-from art_s2o.runs.train import split
+from art_s2o.runs.splits import split
 from benchmarks import common
 
 HELD_OUT = 3000

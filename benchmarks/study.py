@@ -24,7 +24,8 @@ from art_s2o.data.sources import open_split
 from art_s2o.models import create_model
 from art_s2o.network.layers import called_layers
 from art_s2o.recipes import load_recipe
-from art_s2o.runs.train import split, train
+from art_s2o.runs.splits import split
+from art_s2o.runs.train import train
 from art_s2o.s2o.laplace import Variant
 from art_s2o.s2o.regularizer import LAPLACE_ALPHA
 from art_s2o.settings import Recipe

@@ -24,7 +24,7 @@ from art_s2o.models import create_model
 from art_s2o.randomness import seeded
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.optimization import create_optimizer, create_scheduler
-from art_s2o.runs.train import split
+from art_s2o.runs.splits import split
 from art_s2o.settings import Recipe
 from art_s2o.threat import ThreatModel
 from benchmarks import common

@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from art_s2o import AdversarialTrainerS2O, S2ORegularizer, evaluate, export_robustbench
-from art_s2o.data.sources import open_test
+from art_s2o.data.sources import Source
 from art_s2o.models import create_model
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.train import train
@@ -73,7 +73,7 @@ def train_on_folder(count: int, folder: Path) -> Job:
 
 
 def evaluate_folder(count: int, folder: Path) -> Job:
-    model, samples = create_model("small_cnn").eval(), open_test(image_folder(count, folder), None, None)[0]
+    model, samples = create_model("small_cnn").eval(), Source(image_folder(count, folder)).to_evaluate()
     with torch.no_grad():  # the model's own answers, so that every sample has to be attacked
         samples.y = torch.cat([model(x / 255).argmax(1) for x, _ in samples.blocks(128)])
     return partial(evaluate, model, samples, eps=1 / 255, keep_adversarial=False)

@@ -1,8 +1,12 @@
 """Tiny models and data, and a record of everything that a call must leave alone."""
 
+import contextlib
+import io
 import math
 import multiprocessing
 import random
+import shlex
+import warnings
 
 import numpy as np
 import torch
@@ -21,6 +25,18 @@ TINY_SEARCH = {
     "fsp_size": 8,
     "finetune_size": 32,
 }
+
+
+def command(line, fails=False):
+    """All that the command prints."""
+    from art_s2o.cli import main
+
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed), warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        status = main(shlex.split(line))
+    assert status == fails, printed.getvalue()
+    return printed.getvalue()
 
 
 def matrix_of(function, shape):
@@ -59,6 +75,12 @@ def cnn(num_classes=3, norm=True, seed=0):
             nn.ReLU(),
             nn.Linear(16, num_classes),
         )
+
+
+def tiny_cnn(num_classes):
+    from art_s2o.models import create_model
+
+    return create_model("small_cnn", num_classes, input_shape=(3, 8, 8), width=4, features=16)
 
 
 def fitted(classes=3, count=60, noise=0.15):
@@ -126,6 +148,15 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.head(self.rnn(x.reshape(len(x), 8, 24))[0].mean(1))
+
+
+class Sequential1d(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.rnn, self.head = nn.GRU(5, 8, batch_first=True), nn.Linear(8, num_classes)
+
+    def forward(self, x):
+        return self.head(self.rnn(x)[0][:, -1])
 
 
 class Wrapped(nn.Module):

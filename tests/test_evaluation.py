@@ -290,9 +290,9 @@ def test_resumes_only_from_its_own_state(trained, tmp_path):
     resumed, rest = run()
     assert rest < 0.6 * cost
     assert torch.equal(resumed.adversarial, whole.adversarial)
-    assert run()[1] < 10 < min(run(eps=0.12)[1], run(x.flip(1))[1])
+    assert run()[1] < 15 < min(run(eps=0.12)[1], run(x.flip(1))[1])
     model[7].bias.data[0] += 1e-6
-    assert run()[1] > 10
+    assert run()[1] > 15
 
 
 def test_running_out_of_memory_lowers_the_batch_size(trained):

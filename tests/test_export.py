@@ -22,8 +22,9 @@ from art_s2o.export import boards
 from art_s2o.export.entry import load_entry
 from art_s2o.models import create_model
 from art_s2o.reports.compare import _shipped, compare
-from art_s2o.runs.evaluate import evaluate_target, run_target
+from art_s2o.runs.evaluate import evaluate_target
 from art_s2o.runs.export import RunExport
+from art_s2o.runs.targets import run_target
 from art_s2o.runs.train import train
 
 CIFAR = {"dataset": "cifar10", "eps": 8 / 255}

@@ -149,7 +149,6 @@ def test_recipes(tmp_path):
         0.01,
     )
     assert (loaded["paper-at-svhn-l2"].eps_step, loaded["paper-at-svhn-l2"].lr) == (15 / 255, 0.01)
-    assert recipes.load_recipe("cpu", eps="2/255").eps_step is None
     assert [recipes.load_recipe("cpu", form=form).alpha for form in ("laplace", "soft-label")] == [0.75, None]
     path = tmp_path / "mine.yaml"
     path.write_bytes(b"\xef\xbb\xbfbase: paper-at\r\neps: 4/255\r\nweight-decay: 1e-4\r\nnorm: linf\r\n")

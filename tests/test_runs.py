@@ -16,9 +16,11 @@ from PIL import Image
 from art_s2o import Report, demo, load_model, store
 from art_s2o.cli import main
 from art_s2o.errors import NonFiniteLoss
+from art_s2o.runs import saving
 from art_s2o.runs import train as job
-from art_s2o.runs.evaluate import evaluate_target, run_target
+from art_s2o.runs.evaluate import evaluate_target
 from art_s2o.runs.folder import Run
+from art_s2o.runs.targets import run_target
 
 EVERYTHING = {
     "method": "trades",
@@ -47,7 +49,7 @@ def test_run_folder(finished_run):
     record, before = json.loads((finished_run.folder / "run.json").read_text()), random_state()
     model = load_model(finished_run.folder)
     assert random_state() == before
-    assert (record["format_version"], record["finished"], record["recipe"]["amp"]) == (1, True, None)
+    assert (record["format_version"], record["finished"], record["recipe"]["amp"]) == (2, True, None)
     assert record["versions"]["torch"] in torch.__version__
     x, y = blobs(seed=2)
     assert not model.training
@@ -56,7 +58,7 @@ def test_run_folder(finished_run):
 
 
 def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(saving, "CHECKPOINT_SECONDS", 0)
     recipe, start = tiny(**EVERYTHING), time.perf_counter()
     unbroken = train(recipe, tmp_path / "unbroken")
     kill_often(lambda: train(recipe, tmp_path / "killed"), (time.perf_counter() - start) / 3)

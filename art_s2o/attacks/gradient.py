@@ -70,10 +70,10 @@ class PGD:
             labels = as_labels(y, count_classes(model, x), len(x)).to(x.device)
             return torch.empty_like(x).copy_(self.run(lambda x: as_logits(model(x)), x, labels))
 
-    def run(self, model: Forward, x: Tensor, y: Tensor) -> Tensor:
-        """The attack alone, for callers that have checked the input, frozen the model and seeded torch."""
+    def run(self, model: Forward, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        """The attack alone, at ``scale`` times eps. The caller checks the input, freezes the model and seeds torch."""
         sign = -1 if self.targeted else 1
-        ball = self.threat.around(x)
+        ball = self.threat.around(x, scale)
         best = Best(x, lambda logits: sign * margin(logits, y))
         for _ in range(self.restarts):
             last = descend(

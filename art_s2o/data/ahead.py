@@ -6,26 +6,26 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.utils import data
 
-from art_s2o.data.folders import ImageFiles
+T = TypeVar("T")
 
 _MOST_WORKERS = 16
 _BATCHES_PER_WORKER = 4  # in shared memory at once: two that wait, one in the making, and a spare
 _SECONDS_TO_SAVE = 20
 
 
-class _Batches(data.Dataset):
-    def __init__(self, files: ImageFiles) -> None:
-        self.files = files
+class _Jobs(data.Dataset):
+    def __init__(self, work: Callable[[Sequence[int]], Any]) -> None:
+        self.work = work
 
-    def __getitem__(self, rows: Tensor) -> Tensor | ValueError:
+    def __getitem__(self, rows: Sequence[int]) -> Any:
         try:
-            return self.files.decode(rows.tolist())
+            return self.work(rows)
         except ValueError as error:  # raised in a worker, it would come back wrapped in a traceback
             return error
 
@@ -50,14 +50,16 @@ def count_workers(batch_bytes: int) -> int:
     return min(max(1, len(os.sched_getaffinity(0)) // ranks), _MOST_WORKERS, room)
 
 
-def decode_ahead(files: ImageFiles, plan: Sequence[Tensor], pin: bool) -> Iterator[Tensor]:
-    """The images of each batch of rows in ``plan``, in order. The workers draw nothing at random."""
-    workers = min(len(plan), count_workers(max(map(len, plan), default=0) * files.bytes_each))
-    if not workers:
-        yield from (torch.from_numpy(files[rows.numpy()]) for rows in plan)
+def in_workers(
+    work: Callable[[Sequence[int]], T], plan: Sequence[Sequence[int]], bytes_each: int, pin: bool = False
+) -> Iterator[T]:
+    """``work`` on each batch of rows in ``plan``, in order. It must draw nothing at random."""
+    workers = min(len(plan), count_workers(max(map(len, plan), default=0) * bytes_each))
+    if not workers or len(plan) == 1:
+        yield from map(work, plan)
         return
     loader = data.DataLoader(
-        _Batches(files),
+        _Jobs(work),
         batch_size=None,
         sampler=plan,
         num_workers=workers,

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils import data
 
 from art_s2o import distributed, hardware
-from art_s2o.data.ahead import decode_ahead
+from art_s2o.data.ahead import in_workers
 from art_s2o.data.arrays import as_inputs, as_targets, soft
 from art_s2o.data.augment import crop_and_flip
-from art_s2o.data.folders import ImageFiles
+from art_s2o.data.images import ImageFiles
 from art_s2o.data.samples import Samples, as_pair
 from art_s2o.randomness import derive
 from art_s2o.threat import ThreatModel
@@ -53,7 +53,8 @@ def _shard(x: Tensor, target: Tensor, count: int, usual: bool) -> Shard:
 def _read(samples: Samples, plan: Sequence[Tensor], device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     """Each batch of indices in ``plan`` as inputs, in their own dtype, and targets on ``device``."""
     if isinstance(samples.x, ImageFiles):
-        images = decode_ahead(samples.x, list(map(samples.locate, plan)), pin=hardware.describe(device).cudnn)
+        rows = [samples.locate(indices).tolist() for indices in plan]
+        images = in_workers(samples.x.decode, rows, samples.x.bytes_each, pin=hardware.describe(device).cudnn)
         batches: Iterable[tuple[Tensor, Tensor]] = zip(images, (samples.y[indices] for indices in plan), strict=True)
     else:
         batches = map(samples.take, plan)
@@ -61,11 +62,14 @@ def _read(samples: Samples, plan: Sequence[Tensor], device: torch.device) -> Ite
         yield hardware.upload(x, device), hardware.upload(target, device)
 
 
+def _joined(targets: Sequence[Tensor]) -> Tensor:
+    classes = max((target.shape[1] for target in targets if target.ndim == 2), default=0)
+    return torch.cat([soft(target, classes) if classes else target for target in targets])
+
+
 def _mixed(inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """One shuffled batch: a share of it, such as S²O's clean pass, must see both kinds."""
-    if classes := max((target.shape[1] for target in targets if target.ndim == 2), default=0):
-        targets = [soft(target, classes) for target in targets]
-    x, target = torch.cat(list(inputs)), torch.cat(list(targets))
+    x, target = torch.cat(list(inputs)), _joined(targets)
     order = torch.randperm(len(x), device=x.device)
     return x[order], target[order]
 
@@ -151,12 +155,18 @@ class LoadedBatches:
         sharded = isinstance(self._sampler, data.DistributedSampler)
         if sharded:
             self._sampler.set_epoch(epoch)
+        before: tuple[Tensor, Tensor] | None = None
         for x, y in map(as_pair, islice(self._open(), start, None)):
             x = as_inputs(x, self._threat)
             self._threat.check(x)
+            y = as_targets(y, self._num_classes, len(x))
+            if len(x) == 1 and before is not None and before[0].shape[1:] == x.shape[1:]:
+                # BatchNorm cannot train on a single sample, so the batch before fills this one up.
+                x, y = torch.cat([before[0][1:], x]), _joined([before[1][1:], y])
+            before = x, y
             self._shape = self._shape or x.shape
             count, usual, mine = len(x), x.shape == self._shape, slice(None) if sharded else _mine(len(x))
-            x, target = (hardware.upload(t[mine], self._device) for t in (x, as_targets(y, self._num_classes, count)))
+            x, target = (hardware.upload(t[mine], self._device) for t in (x, y))
             yield (
                 Shard(x, target, count * distributed.world_size(), usual)
                 if sharded

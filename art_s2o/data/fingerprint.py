@@ -5,6 +5,10 @@ import hashlib
 import torch
 from torch import Tensor
 
+from art_s2o.data.arrays import as_inputs, hard
+from art_s2o.data.samples import Samples
+from art_s2o.threat import ThreatModel
+
 
 class DataFingerprint:
     """SHA-256 over float32 inputs and int64 labels, in order."""
@@ -20,3 +24,11 @@ class DataFingerprint:
 
     def __str__(self) -> str:
         return hashlib.sha256(self._inputs.digest() + self._labels.digest() + self._shape.encode()).hexdigest()
+
+
+def fingerprint_of(samples: Samples, threat: ThreatModel) -> str:
+    """That which a report on ``samples`` would have."""
+    fingerprint = DataFingerprint()
+    for x, y in samples.blocks():
+        fingerprint.update(as_inputs(x, threat), hard(y))
+    return str(fingerprint)

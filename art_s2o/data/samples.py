@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from art_s2o.data.arrays import as_inputs, as_targets, as_tensor
+from art_s2o.data import identity
+from art_s2o.data.arrays import as_inputs, as_targets, as_tensor, hard
 from art_s2o.randomness import seeded
 from art_s2o.threat import ThreatModel
 
@@ -51,7 +52,14 @@ class Samples:
         return as_tensor(x), self.y[indices.to(self.y.device)]
 
     def subset(self, indices: Tensor) -> "Samples":
-        return Samples(self.x, self.y[indices], rows=self.locate(indices))
+        part = Samples(self.x, self.y[indices], rows=self.locate(indices))
+        if "identities" in vars(self):
+            part.identities = self.identities[indices.cpu().numpy()]
+        return part
+
+    def without_channel(self) -> "Samples":
+        """Samples of shape (1, time, features) as a sequence model takes them."""
+        return Samples(self.x[:, 0], self.y, rows=self._rows)
 
     def first(self, count: int | None) -> "Samples":
         return self if count is None or count >= len(self) else self.subset(torch.arange(count))
@@ -85,20 +93,36 @@ class Samples:
         for x, _ in (self if isinstance(self.x, Tensor | np.ndarray) else self.first(16)).blocks():
             threat.check(as_inputs(x, threat))
 
+    @cached_property
+    def identities(self) -> np.ndarray:
+        """One row per sample, of the numbers that it is known by. The first is that of its values."""
+        if hasattr(self.x, "identities"):
+            return self.x.identities[self.locate(torch.arange(len(self))).numpy()]
+        blocks = (x.cpu().numpy() for x, _ in self.blocks())
+        return np.fromiter(map(identity.of_values, chain.from_iterable(blocks)), np.int64, len(self))[:, None]
+
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.y.cpu().numpy().tobytes())
-        if isinstance(self.x, Tensor | np.ndarray):
-            for x, _ in self.blocks():
-                digest.update(x.cpu().numpy().tobytes())
-        else:
-            digest.update(self.x.describe(self.locate(torch.arange(len(self))).numpy()).encode())
-        return digest.hexdigest()
+        """SHA-256 of the samples with their labels, in whatever order they are."""
+        ids, y = self.identities[:, 0], self.y.cpu()
+        order = np.lexsort((hard(y).numpy(), ids))
+        return hashlib.sha256(ids[order].tobytes() + y.numpy()[order].tobytes()).hexdigest()
 
 
 def as_pair(batch: Any) -> tuple[Any, Any]:
     if not (isinstance(batch, tuple | list) and len(batch) >= 2):
         raise ValueError(f"each batch must be a pair (inputs, labels), not a {type(batch).__name__}")
     return batch[0], batch[1]
+
+
+def _is_whole(loader: data.DataLoader) -> bool:
+    """Whether the loader only shuffles, shards or trims its whole data set, so that a plain one can replace it."""
+    sampler: Any = loader.sampler
+    if type(loader) is not data.DataLoader or not loader.batch_size or not isinstance(loader.dataset, Sized):
+        return False
+    if type(sampler) is data.DistributedSampler:
+        return len(sampler.dataset) == len(loader.dataset)  # type: ignore[arg-type]
+    plain = type(sampler) in (data.RandomSampler, data.SequentialSampler)
+    return plain and len(sampler) == len(sampler.data_source) == len(loader.dataset)
 
 
 class Stream:
@@ -110,12 +134,10 @@ class Stream:
             if y is not None:
                 raise ValueError("a Dataset or DataLoader brings its own labels; leave y out")
             loader = x if isinstance(x, data.DataLoader) else data.DataLoader(x, 64)
-            whole = isinstance(loader.sampler, data.RandomSampler | data.SequentialSampler | data.DistributedSampler)
-            if whole and loader.batch_size and isinstance(loader.dataset, Sized):
+            if _is_whole(loader) and isinstance(loader.dataset, Sized):
                 self.length = len(loader.dataset)
-                loader = data.DataLoader(
-                    loader.dataset, loader.batch_size, num_workers=loader.num_workers, collate_fn=loader.collate_fn
-                )
+                kept = ("batch_size", "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context")
+                loader = data.DataLoader(loader.dataset, **{name: getattr(loader, name) for name in kept})
             self._source: Samples | data.DataLoader = loader
         else:
             self._source = x if isinstance(x, Samples) else Samples(x, y)

@@ -1,8 +1,7 @@
-"""What ``--data`` can name: a data set, a folder with ``train.npz`` and ``test.npz``, or a folder of images."""
+"""What ``--data`` can name: a data set, ``.npz`` files, or a folder of images."""
 
-import os
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +9,9 @@ import filelock
 import numpy as np
 import torch
 
-from art_s2o.data.folders import MAX_SIDE, class_folders, read_folder
+from art_s2o.data import draws, layouts
+from art_s2o.data.cache import download_folder
+from art_s2o.data.folders import class_folders, name_outputs, read_folder
 from art_s2o.data.samples import Samples
 
 Split = Literal["train", "test"]
@@ -22,38 +23,27 @@ _TORCHVISION = {
     "mnist": "MNIST",
     "fashionmnist": "FashionMNIST",
 }
-_KEYS = (("x", "y"), ("x_{}", "y_{}"), ("image", "label"), ("images", "labels"), ("arr_0", "arr_1"))
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
-MAX_ARRAY_BYTES = 2**38
 
 
 def dataset_name(source: str) -> str | None:
-    """The data set that ``source`` names. A folder of the same name is written ``./cifar10``."""
+    """The data set that ``source`` names."""
     name = source.lower().replace("-", "").replace("_", "")
     return name if name in (*_TORCHVISION, "digits") else None
 
 
+def full_path(source: str) -> str:
+    return str(Path(source).expanduser().resolve())
+
+
 def absolute(source: str) -> str:
-    """``source`` in a form that means the same from any working directory."""
-    return dataset_name(source) or str(Path(source).expanduser().resolve())
-
-
-def download_folder() -> Path:
-    return Path(os.environ.get("ART_S2O_DATA", "~/.cache/art_s2o")).expanduser()
-
-
-def _channels_first(x: np.ndarray) -> np.ndarray:
-    if x.ndim == 3:
-        return x[:, None]
-    if x.ndim == 4 and x.shape[-1] <= 4 < x.shape[1]:
-        return x.transpose(0, 3, 1, 2)
-    return x
-
-
-def _held_out(samples: Samples, split: Split, share: int) -> Samples:
-    """For data without a test set: one sample in ``share`` is always kept back as one."""
-    is_test = torch.arange(len(samples)) % share == 0
-    return samples.subset((is_test if split == "test" else ~is_test).nonzero()[:, 0])
+    """What the user typed, in a form that means the same from any working directory."""
+    name = dataset_name(source)
+    if name and Path(source).is_dir() and Path.cwd() != download_folder().resolve():
+        raise ValueError(
+            f"{source} is both a built-in data set and a folder here. Write ./{source} for the folder; "
+            "for the built-in set, rename the folder or work from another one"
+        )
+    return name or full_path(source)
 
 
 def _named(name: str, split: Split) -> tuple[Samples, list[str] | None]:
@@ -61,7 +51,8 @@ def _named(name: str, split: Split) -> tuple[Samples, list[str] | None]:
         from sklearn.datasets import load_digits
 
         digits = load_digits()
-        return _held_out(Samples((digits.images[:, None] / 16).astype(np.float32), digits.target), split, 5), None
+        rows = (np.arange(len(digits.target)) % 5 == 0) == (split == "test")
+        return Samples((digits.images[rows, None] / 16).astype(np.float32), digits.target[rows]), None
     from torchvision import datasets
 
     which = {"split": split} if name == "svhn" else {"train": split == "train"}
@@ -75,27 +66,80 @@ def _named(name: str, split: Split) -> tuple[Samples, list[str] | None]:
             "Put torchvision's files there, or point ART_S2O_DATA at a folder that has them"
         ) from error
     labels = found.labels if name == "svhn" else found.targets
-    return Samples(_channels_first(np.asarray(found.data)), labels), getattr(found, "classes", None)
+    return Samples(layouts.channels_first(np.asarray(found.data)), labels), getattr(found, "classes", None)
 
 
-def read_npz(path: Path, split: Split = "train") -> Samples:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        if size > MAX_ARRAY_BYTES:
-            raise ValueError(f"it unpacks to {size / 2**30:.0f} GiB, and the limit is {MAX_ARRAY_BYTES >> 30} GiB")
-        with np.load(path) as arrays:
-            names = {name.lower(): name for name in arrays.files}
-            keys = [(x.format(split), y.format(split)) for x, y in _KEYS]
-            pair = next((pair for pair in keys if set(pair) <= set(names)), None)
-            if pair is None:
-                raise ValueError(f"it needs arrays named x and y, or x_{split} and y_{split}, and has {arrays.files}")
-            samples = Samples(_channels_first(arrays[names[pair[0]]]), arrays[names[pair[1]]])
-        if len(samples.shape) == 3 and max(samples.shape[1:]) > MAX_SIDE:
-            raise ValueError(f"its images have shape {samples.shape}, and the limit is {MAX_SIDE} pixels a side")
+class Source:
+    """Data by the name or path that :func:`absolute` gives. Each part is read when it is asked for.
+
+    Args:
+        shape: The shape of the model's samples. Image files are brought to it.
+        classes: The model's classes in label order, if it has names for them.
+        outputs: How many it has, if that is known.
+
+    Attributes:
+        benchmark: The built-in set's name, or None.
+        undivided: The data name no splits.
+        classes: The names of the labels, if there are any. A built-in set's are known once a part is read.
+    """
+
+    def __init__(
+        self,
+        place: str,
+        shape: Sequence[int] | None = None,
+        classes: Sequence[str] | None = None,
+        outputs: int | None = None,
+    ) -> None:
+        self.place, self.benchmark, self._shape = place, dataset_name(place), shape
+        self.classes: list[str] | None = None
+        self._parts: dict[str, Callable[[], Samples]]
+        self.undivided, path = False, Path(place)
+        if self.benchmark:
+            self._parts = {"train": partial(self._built_in, "train"), "test": partial(self._built_in, "test")}
+        elif path.is_file():
+            self._parts = {role: partial(layouts.read_npz, path, role) for role in layouts.split_arrays(path)}
+            self.undivided = "test" not in self._parts
+        elif not path.is_dir():
+            raise ValueError(f"{place} is neither a file, a folder nor one of {', '.join(_TORCHVISION)}, digits")
+        elif files := layouts.split_files(path):  # here a missing test set is not made up
+            self._parts = {role: partial(layouts.read_npz, file, role) for role, file in files.items()}
+            self._parts.setdefault("test", partial(layouts.read_npz, path / "test.npz", "test"))
+        else:
+            folders = layouts.split_folders(path)
+            self.undivided, folders = not folders, folders or {"train": path}
+            self.classes = name_outputs(list(class_folders(next(iter(folders.values())))), classes, outputs)
+            self._parts = {role: partial(read_folder, part, self.classes, shape) for role, part in folders.items()}
+
+    def _built_in(self, split: Split) -> Samples:
+        samples, self.classes = _named(str(self.benchmark), split)
         return samples
-    except (OSError, ValueError, MemoryError, zipfile.BadZipFile) as error:
-        raise ValueError(f"cannot use {path}: {error}") from error
+
+    def _read(self, role: str) -> Samples:
+        if role not in self._parts:
+            raise ValueError(f"{self.place} has test data and no training data")
+        samples = self._parts[role]()
+        return samples.without_channel() if self._shape and samples.shape == (1, *self._shape) else samples
+
+    @cached_property
+    def _pool(self) -> Samples:
+        return self._read("train")
+
+    def split(self, split: Split) -> Samples:
+        """Data without a test set always have a tenth kept back as one."""
+        if "test" in self._parts:
+            return self._read(split)
+        held = draws.hold_out(self._pool, 10)
+        if split == "test" and not held.any():
+            raise ValueError(f"{self.place} has no test set, and too few different samples to hold a tenth out")
+        return self._pool.subset(torch.from_numpy(np.flatnonzero(held == (split == "test"))))
+
+    def to_evaluate(self) -> Samples:
+        """For data given only to evaluate on: the test split of a source that has splits, else all of it."""
+        return self._pool if self.undivided else self.split("test")
+
+    def to_add(self) -> Samples:
+        """For extra data: all but a test set of their own."""
+        return self._read("train" if "train" in self._parts else "test")
 
 
 def open_split(
@@ -107,53 +151,7 @@ def open_split(
         shape: The shape that image files are brought to.
         classes: The class folders in label order, if they are known already.
     """
-    if name := dataset_name(source):
-        return _named(name, split)
-    path = Path(source).expanduser()
-    if path.is_file():
-        samples = read_npz(path, split)
-        with np.load(path) as arrays:
-            has_splits = "x_test" in map(str.lower, arrays.files)
-        return samples if has_splits else _held_out(samples, split, 10), None
-    if not path.is_dir():
-        raise ValueError(f"{source} is neither a folder nor one of {', '.join(_TORCHVISION)}, digits")
-    if (path / "train.npz").exists() or (path / "test.npz").exists():
-        return read_npz(path / f"{split}.npz", split), None
-    parts = {name.lower(): folder for name, folder in class_folders(path).items()}
-    train = parts.get("train")
-    test = next((parts[name] for name in _TEST_FOLDERS if name in parts), None)
-    if train is None and test is not None and not class_folders(test):
-        test = None  # a class that happens to be called "test"
-    names = list(classes or class_folders(train or test or path))
-    if test is None:
-        return _held_out(read_folder(train or path, names, shape), split, 10), names
-    if split == "train" and train is None:
-        raise ValueError(f"{path} has {test.name}/ but no train/ folder")
-    return read_folder(train if split == "train" and train else test, names, shape), names
-
-
-def open_extra(source: str, shape: Sequence[int], classes: Sequence[str] | None) -> Samples:
-    """All of one ``.npz`` file, or of one folder of class folders."""
-    path = Path(source).expanduser()
-    if not path.is_dir():
-        return read_npz(path)
-    return read_folder(path, list(classes or class_folders(path)), shape)
-
-
-def open_test(
-    source: str, shape: Sequence[int] | None, classes: Sequence[str] | None
-) -> tuple[Samples, list[str] | None]:
-    """Data given only to evaluate on: the test split of a source that has splits, else all of it."""
-    path = Path(source).expanduser()
-    if not dataset_name(source):
-        if path.is_file():
-            return read_npz(path, "test"), None
-        folders = class_folders(path) if path.is_dir() else {}
-        if (
-            folders
-            and not (path / "test.npz").exists()
-            and not {"train", *_TEST_FOLDERS} & set(map(str.lower, folders))
-        ):
-            names = list(classes or folders)
-            return read_folder(path, names, shape), names
-    return open_split(source, "test", shape, classes)
+    if split not in ("train", "test"):
+        raise ValueError(f"the split is 'train' or 'test', not {split!r}")
+    found = Source(absolute(str(source)), shape, classes)
+    return found.split(split), found.classes

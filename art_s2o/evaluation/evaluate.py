@@ -5,6 +5,7 @@ import json
 import math
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
@@ -17,17 +18,21 @@ from tqdm.auto import tqdm
 
 from art_s2o import distributed, hardware, store
 from art_s2o.adapters.classifier import bounds_of
+from art_s2o.attacks.descent import input_gradient
+from art_s2o.attacks.losses import margin
 from art_s2o.data.arrays import as_inputs, as_labels
 from art_s2o.data.fingerprint import DataFingerprint
 from art_s2o.data.samples import Stream
 from art_s2o.evaluation.arena import Arena, Tally
 from art_s2o.evaluation.curve import curve_radii, trace_curve
+from art_s2o.evaluation.doubts import doubts
 from art_s2o.evaluation.fast import run_fast
 from art_s2o.evaluation.gallery import GALLERY_SIZE, pick_examples
 from art_s2o.evaluation.report import Report
 from art_s2o.evaluation.subject import Subject, examined
 from art_s2o.evaluation.suites import Suite, create_suite
-from art_s2o.network import fingerprint
+from art_s2o.network import as_logits
+from art_s2o.network.fingerprints import agree, code_fingerprint, fingerprint, witness
 from art_s2o.randomness import seeded
 from art_s2o.threat import ThreatModel
 from art_s2o.versions import package_versions
@@ -65,7 +70,7 @@ def _attack_chunk(plan: _Plan, x: Tensor, y: Tensor, offset: int, bar: tqdm) -> 
         "labels": y.cpu(),
         "correct": arena.correct.cpu(),
         "robust": arena.robust.cpu(),
-        "true_logits": arena.clean_logits.gather(1, y[:, None]).cpu(),
+        "attack_settings": plan.suite.settings,
         "adversarial": arena.adversarial.cpu() if plan.keep_adversarial else None,
         "tallies": [asdict(tally) for tally in arena.tallies.values()],
         "warnings": arena.warnings,
@@ -87,15 +92,20 @@ def _attack_within_memory(plan: _Plan, x: Tensor, y: Tensor, offset: int, bar: t
         torch.cuda.empty_cache()
 
 
+def _answers(plan: _Plan, x: Tensor, y: Tensor) -> list[Tensor]:
+    """The true logit of every sample, and on a few the logits and gradients within the ball, where a defence shows."""
+    few, subject = min(8, plan.batch_size), plan.subject
+    with seeded(0):
+        clean = torch.cat([subject.logits(part) for part in x.split(plan.batch_size)]).gather(1, y[:, None])
+        point = plan.threat.around(x[:few].cpu()).sample().to(x.device)
+        gradient, logits = input_gradient(lambda x: as_logits(subject.model(x)), margin, point, y[:few])
+    return [clean.cpu(), logits.cpu(), gradient.flatten(1).norm(dim=1).cpu()]
+
+
 def _resume(plan: _Plan, path: Path, x: Tensor, y: Tensor) -> Outcome | None:
-    """A finished chunk, if the model still answers as it did: code can change where weights do not."""
-    if not path.exists():
-        return None
-    outcome, count = store.read_state(path), min(8, plan.batch_size)
-    now = plan.subject.logits(x[:count]).gather(1, y[:count, None]).cpu()
-    return (
-        outcome if torch.allclose(now, outcome["true_logits"][:count], rtol=1e-3, atol=1e-3, equal_nan=True) else None
-    )
+    """A finished chunk, if the model still answers as it did."""
+    outcome = store.read_spare(path)
+    return outcome if outcome and all(map(agree, _answers(plan, x, y), outcome["answers"])) else None
 
 
 def checked_chunks(stream: Stream, size: int, threat: ThreatModel, subject: Subject) -> Iterator[tuple[Tensor, Tensor]]:
@@ -134,6 +144,7 @@ def evaluate(
     chunk_size: int | None = None,
     prepare: bool = True,
     progress: bool | None = None,
+    share: bool = False,
 ) -> Report:
     """Measure clean and robust accuracy. The model and the global random state are left as they were.
 
@@ -150,6 +161,7 @@ def evaluate(
         chunk_size: Samples that are attacked and saved together.
         prepare: Let attacks use channels-last input and folded BatchNorm, where these prove equal.
         progress: Show a progress bar; on a terminal and for ``standard`` if not given.
+        share: Under ``torchrun``, divide the work between the ranks. All must call it, with the same model and data.
     """
     threat = ThreatModel(eps, norm, bounds_of(model, bounds))
     if batch_size < 1 or seed < 0 or (chunk_size is not None and chunk_size < 1):
@@ -157,7 +169,13 @@ def evaluate(
     specs = list(attacks) if isinstance(attacks, list | tuple) else [attacks]
     if state is not None and not all(isinstance(spec, str) for spec in specs):
         raise ValueError("a saved state cannot tell attack objects apart; name the attacks, or leave state out")
-    with seeded(seed), examined(model, device, prepare) as subject:
+    with ExitStack() as stack:
+        stack.enter_context(seeded(seed))
+        subject = stack.enter_context(examined(model, device, prepare))
+        if share:
+            distributed.join(subject.device)
+        else:
+            stack.enter_context(distributed.alone())
         stream, shape = open_stream(x, y, threat, [subject])
         if class_names is not None and len(class_names) != subject.num_classes:
             raise ValueError(f"there are {len(class_names)} classes, but the model has {subject.num_classes} outputs")
@@ -178,8 +196,10 @@ def evaluate(
             "chunk_size": chunk_size or most,
             "prepare": prepare,
             "weights_fingerprint": fingerprint(subject.model),
+            "code_fingerprint": code_fingerprint(subject.model, shape, threat.bounds),
         }
-        key = json.dumps([setup, plan.radii, keep_adversarial, package_versions()["art_s2o"]])
+        key = json.dumps([setup, plan.radii, keep_adversarial, package_versions()])
+        setup["witness"] = witness(subject.model, shape, threat.bounds)
         hidden = True if distributed.rank() else (None if not slow else False) if progress is None else not progress
         outcomes, data, offset = [], DataFingerprint(), 0
         with tqdm(total=stream.length, unit="sample", desc=suite.name, disable=hidden) as bar:
@@ -192,19 +212,25 @@ def evaluate(
                     if not outcome:
                         outcome = _attack_within_memory(plan, inputs, labels, offset, bar)
                         if path:
-                            store.write_state(path, outcome)
+                            store.write_state(path, outcome | {"answers": _answers(plan, inputs, labels)})
                     outcomes.append(outcome)
                 offset += len(inputs)
                 bar.update(len(inputs))
+        shares = distributed.gather(((str(data), setup["weights_fingerprint"], suite.name, threat.eps), outcomes))
+    if len({task for task, _ in shares}) > 1:
+        raise ValueError("the ranks were given different data, models or attacks, so they cannot share the work")
     setup |= {
         "batch_size": plan.batch_size,
         "device": hardware.describe(subject.device).name,
         "data_fingerprint": str(data),
         "versions": package_versions(),
     }
-    outcomes = sorted(chain.from_iterable(distributed.gather(outcomes)), key=lambda outcome: outcome["offset"])
+    outcomes = sorted(chain.from_iterable(part for _, part in shares), key=lambda outcome: outcome["offset"])
+    described = chain.from_iterable(outcome["attack_settings"].items() for outcome in outcomes)
+    setup["attack_settings"] = {name: settings for name, settings in described if settings}
     names = [str(name) for name in (range(subject.num_classes) if class_names is None else class_names)]
     report = _add_up(outcomes, plan, setup, names, as_numpy=isinstance(x, np.ndarray))
+    report.warnings += doubts(report, threat)
     if plan.batch_size < batch_size:
         report.warnings.append(f"memory ran out, so the batch size was lowered to {plan.batch_size}")
     return report

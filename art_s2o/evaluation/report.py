@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from art_s2o import store, tables
 from art_s2o.evaluation.arena import Tally
 from art_s2o.evaluation.transfer_table import TransferTable
+from art_s2o.network import fingerprints
 from art_s2o.units import format_radius
 
 FORMAT_VERSION = 1
@@ -133,6 +135,15 @@ class Report:
     @property
     def worst_class(self) -> ClassResult:
         return min(self.classes, key=lambda result: result.robust_accuracy)
+
+    def is_on(self, model: nn.Module) -> bool:
+        """Whether ``model`` has the weights that were evaluated, and still answers as it did."""
+        setup = self.setup
+        if setup["weights_fingerprint"] != fingerprints.fingerprint(model):
+            return False
+        return "witness" not in setup or fingerprints.agree(
+            fingerprints.witness(model, setup["sample_shape"], setup["bounds"]), setup["witness"]
+        )
 
     def attack_rows(self) -> list[list[str]]:
         accuracy = self.attack_accuracy

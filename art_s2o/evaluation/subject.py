@@ -58,7 +58,7 @@ def examined(model: Any, device: str | torch.device | None, prepare: bool = True
     with torch.inference_mode(False):
         module = as_module(model)
         place = device_of(module) if device is None else distributed.choose_device(device)
-        distributed.join(place)
+        distributed.use(place)
         tensors = [*module.parameters(), *module.buffers()]
         if any(
             t.device != place or t.is_inference() or (t.is_floating_point() and t.dtype != torch.float32)

@@ -11,7 +11,7 @@ import yaml
 from torch import Tensor, nn
 
 from art_s2o.adapters import autoattack
-from art_s2o.adapters.attacks import adapt, declared, from_art, from_torchattacks
+from art_s2o.adapters.attacks import adapt, declared, from_art, from_torchattacks, recorded, settings_of
 from art_s2o.adapters.guard import Proxy
 from art_s2o.attacks import BIM, FGSM, MIFGSM, PGD, Attack, MarginPGD
 from art_s2o.evaluation import masking
@@ -33,6 +33,7 @@ class Suite:
     stages: list[Stage] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     standard: bool = False
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # a peer's attack fills its own in when it runs
 
 
 def _options(text: str) -> dict[str, Any]:
@@ -89,7 +90,7 @@ def _as_module_attack(attack: Attack) -> Attack:
     def run(model: Any, x: Tensor, y: Tensor) -> Tensor:
         return attack(model if isinstance(model, nn.Module) else Proxy(model, x.device), x, y)
 
-    return run
+    return recorded(run, settings_of(attack))
 
 
 def _run(name: str, attack: Attack, survivors_only: bool, arena: Arena) -> None:
@@ -132,6 +133,7 @@ def create_suite(attacks: Any, threat: ThreatModel, num_classes: int, shape: tup
             name, attack = create_attack(part, threat, num_classes, shape, seed)
             name = name if name not in taken else f"{name} ({len(taken) + 1})"
             taken.add(name)
+            suite.settings[name] = settings_of(attack)
             suite.stages.append(partial(_run, name, attack, word == "standard"))
         names[-1] = names[-1] or name
         own = declared(spec, threat.bounds)

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from torch import nn
+
 from art_s2o import store
-from art_s2o.data.arrays import as_inputs
-from art_s2o.data.fingerprint import DataFingerprint
+from art_s2o.data.fingerprint import fingerprint_of
 from art_s2o.data.samples import Samples
-from art_s2o.data.sources import open_split
+from art_s2o.data.sources import Source
 from art_s2o.evaluation import Report
 from art_s2o.threat import ThreatModel
 
@@ -28,7 +29,7 @@ class Board:
     def test_set(self, imagenet: store.StrPath | None = None, preprocessing: str | None = None) -> Samples:
         """CIFAR's from torchvision, which verifies the official checksums; ImageNet's by RobustBench's own list."""
         if self.dataset != "imagenet":
-            return open_split(self.dataset, "test")[0]
+            return Source(self.dataset).split("test")
         if imagenet is None:
             raise ValueError("ImageNet's folder, the one that holds val/, was not given")
         from art_s2o.adapters.robustbench import imagenet_test_set
@@ -54,13 +55,13 @@ def find_board(dataset: str, norm: str, eps: float) -> Board | None:
 
 
 def shortfalls(
-    report: Report, board: Board, weights_fingerprint: str, imagenet: store.StrPath | None, preprocessing: str
+    report: Report, board: Board, model: nn.Module, imagenet: store.StrPath | None, preprocessing: str
 ) -> list[str]:
     """Why the report's figure cannot stand on the board; nothing if it can."""
     setup = report.setup
     checks = {
         f"the report's suite is {report.suite}, not standard": report.standard,
-        "the report is on other weights": setup["weights_fingerprint"] == weights_fingerprint,
+        "the report is on other weights": report.is_on(model),
         f"the report is for {report.threat}, not {board.threat}": setup["norm"] == board.norm
         and same_eps(setup["eps"], board.eps),
         "the report's input range is not [0, 1]": ThreatModel(0, "Linf", setup["bounds"]).extent == (0, 1),
@@ -78,9 +79,6 @@ def _other_data(report: Report, board: Board, imagenet: store.StrPath | None, pr
         official = board.test_set(imagenet, preprocessing)
     except (ValueError, ImportError, OSError) as error:
         return [f"the report's data could not be compared with the board's test set: {error}"]
-    fingerprint = DataFingerprint()
-    for x, y in official.blocks():
-        fingerprint.update(as_inputs(x, board.threat), y)
-    if str(fingerprint) != report.setup["data_fingerprint"]:
+    if fingerprint_of(official, board.threat) != report.setup["data_fingerprint"]:
         return [f"the report's data are not the {board.dataset} test set in its official order"]
     return []

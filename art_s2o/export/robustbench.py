@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,30 @@ from art_s2o.data.sources import dataset_name
 from art_s2o.evaluation import Report
 from art_s2o.export.admission import objections
 from art_s2o.export.boards import BOARDS, Board, find_board, shortfalls
+from art_s2o.export.earlier import Earlier
 from art_s2o.export.entry import entry_source, load_entry, zoo_weights
+from art_s2o.export.issue import issue_text
 from art_s2o.export.source import Source, check_name
 from art_s2o.models import Origin
 from art_s2o.models.preact_resnet import PreActResNet18
 from art_s2o.models.wide_resnet import WideResNet
 from art_s2o.network import Ensemble, fingerprint
 from art_s2o.randomness import seeded
-from art_s2o.tables import escape_markdown
 from art_s2o.threat import ThreatModel
 from art_s2o.units import format_radius
 
+_NO_BOARD = "Belongs to no RobustBench board."
+_GENERATED = "It uses additional synthetic images in training."
 _PREPROCESSING_SIDES = {"Res256Crop224": 224, "BicubicRes256Crop224": 224, "Res224": 224, "Crop288": 288}
 
 
 @dataclass
 class Submission:
-    """The files of an export, its ``model_info`` record, and what still keeps it from being submitted."""
+    """The files of an export, its ``model_info`` record, and what still keeps it from being submitted.
+
+    Attributes:
+        edited: Copies of the earlier export's files that had been edited by hand.
+    """
 
     folder: Path
     weights: Path
@@ -42,6 +50,7 @@ class Submission:
     info: dict[str, Any]
     missing: list[str]
     admissible: bool = True
+    edited: list[Path] = field(default_factory=list)
 
 
 def _architecture(net: nn.Module, origin: Origin | None) -> tuple[str, str | None]:
@@ -67,74 +76,15 @@ def _architecture(net: nn.Module, origin: Origin | None) -> tuple[str, str | Non
     return type(net).__name__, None
 
 
-def _issue(
-    name: str,
-    info: dict[str, Any],
-    norm: str,
-    zoo_class: str | None,
-    links: dict[str, str],
-    missing: list[str],
-    lesser: Report | None,
-) -> str:
-    def text(value: str) -> str:
-        return escape_markdown(value) if value else "(missing)"
-
-    method = "AutoAttack, standard version" if info["autoattack_acc"] else ""
-    lines = [f"# [New Model] {name}", ""]
-    if missing:
-        lines += ["**Not ready to submit:**", "", *(f"- {escape_markdown(item)}" for item in missing), ""]
-    if lesser is not None:
-        lines += [
-            f"For reference only, and no leaderboard figure: {lesser.clean_accuracy:.2%} clean and "
-            f"{lesser.robust_accuracy:.2%} robust on {lesser.samples:,} samples at {lesser.threat} "
-            f"under the suite {escape_markdown(lesser.suite)}.",
-            "",
-        ]
-    lines += [
-        "## Paper Information",
-        "",
-        f"- **Paper Title**: {text(info['name'])}",
-        f"- **Paper URL**: {text(info['link'])}",
-        f"- **Paper authors**: {text(info['authors'])}",
-        "",
-        "## Leaderboard Claim(s)",
-        "",
-        "### Model 1",
-        "",
-        f"- **Architecture**: {text(info['architecture'])}",
-        f"- **Dataset**: {text(info['dataset'])}",
-        f"- **Threat Model**: {norm}",
-        f"- **eps**: {info['eps']}",
-        f"- **Clean accuracy**: {text(info['clean_acc'])}",
-        f"- **Robust accuracy**: {text(info['autoattack_acc'])}",
-        f"- **Additional data**: {str(info['additional_data']).lower()}"
-        + (f" ({text(info['footnote'])})" if "footnote" in info else ""),
-        f"- **Evaluation method**: {text(method)}",
-        f"- **Checkpoint and code**: {text(links['checkpoint_url'])}, {text(links['code_url'])}",
-        "",
-        "## Model Zoo",
-        "",
-        "- [x] Add this model to the Model Zoo.",
-        f"- [{'x' if zoo_class else ' '}] The zoo has its architecture"
-        + (
-            f": `{zoo_class}`, behind the normalisation in the attached entry."
-            if zoo_class
-            else ". If not, the attached entry builds it."
-        ),
-        "- [ ] The weights may be released under the MIT licence. (Tick this, or name another licence.)",
-    ]
-    return "\n".join(lines) + "\n"
-
-
 def _no_board(dataset: str, threat: ThreatModel) -> str:
     boards = ", ".join(f"{board.dataset} {board.threat}" for board in BOARDS)
     return f"{dataset} at {threat} belongs to no board of RobustBench, which has {boards}"
 
 
 def _judge(
-    report: Report | None, board: Board, weights: str, imagenet: store.StrPath | None, preprocessing: str
+    report: Report | None, board: Board, model: nn.Module, imagenet: store.StrPath | None, preprocessing: str
 ) -> list[str]:
-    reasons = ["there is no report"] if report is None else shortfalls(report, board, weights, imagenet, preprocessing)
+    reasons = ["there is no report"] if report is None else shortfalls(report, board, model, imagenet, preprocessing)
     needed = f"autoattack_acc needs the standard suite on these weights and the {board.samples:,} test images"
     return [f"{needed}: {'; '.join(reasons)}"] if reasons else []
 
@@ -152,7 +102,8 @@ def export_robustbench(
     link: str = "",
     authors: str = "",
     venue: str = "",
-    additional_data: bool = False,
+    additional_data: bool | None = None,
+    generated_data: bool = False,
     footnote: str = "",
     checkpoint_url: str = "",
     code_url: str = "",
@@ -162,6 +113,7 @@ def export_robustbench(
     bounds: Any = None,
     preprocessing: str = "Res256Crop224",
     imagenet: store.StrPath | None = None,
+    caveat: str | None = None,
     overwrite: bool = False,
 ) -> Submission:
     """Write a submission into ``out_dir``, which ``robustbench.load_model`` takes as its ``model_dir``.
@@ -172,6 +124,10 @@ def export_robustbench(
         eps: In [0, 1] units, like the export's input.
         report: A report or its JSON file. Only a ``standard`` one on these weights, the board's test set and the
             board's eps fills in the accuracies, and only for a model that RobustBench admits.
+        additional_data: Real data beyond the training set were used. This and the texts, such as ``title``, stay as
+            an earlier export of the same name has them if they are not given.
+        generated_data: Say in the footnote that generated data were used.
+        caveat: Something else that keeps it from being submitted.
         factory: For your own architecture, ``module:name`` of the function or class that builds it.
         model_args: Arguments of the factory, or further ones for timm.
         input_shape: The shape of one sample, for a data set that has no board.
@@ -196,41 +152,21 @@ def export_robustbench(
             f"{dataset} has {known.num_classes} classes and samples of shape {wanted}, "
             f"but the model has {source.num_classes} outputs and takes {source.shape}"
         )
-    origin, weights_fingerprint = source.origin(factory, model_args), fingerprint(source.model)
-    own_report = report if report is not None and report.setup["weights_fingerprint"] == weights_fingerprint else None
+    origin = source.origin(factory, model_args)
+    own_report = report if report and report.setup["weights_fingerprint"] == fingerprint(source.model) else None
     barred = objections(source, own_report)
     if barred:
         missing = [f"RobustBench does not admit this model, and AutoAttack would overrate it: {'; '.join(barred)}"]
     elif board is None:
         missing = [_no_board(dataset, threat)]
     else:
-        missing = _judge(report, board, weights_fingerprint, imagenet, preprocessing)
-    accepted, lesser = None if missing else report, own_report if missing and not barred else None
-    robust = "" if accepted is None else f"{100 * accepted.robust_accuracy:.2f}"
+        missing = _judge(report, board, source.model, imagenet, preprocessing)
+    accepted = None if missing else report
+    lesser = own_report if missing and not barred and own_report and own_report.is_on(source.model) else None
+    missing += [caveat] if caveat else []
     architecture, zoo_class = _architecture(source.net, origin)
-    if board is None:
-        footnote = f"Belongs to no RobustBench board. {footnote}".strip()
-    info: dict[str, Any] = {
-        "link": link,
-        "name": title,
-        "authors": authors,
-        "additional_data": bool(additional_data),
-        "number_forward_passes": 1,
-        "dataset": dataset,
-        "venue": venue,
-        "architecture": architecture,
-        "eps": format_radius(threat.eps),
-        "clean_acc": "" if accepted is None else f"{100 * accepted.clean_accuracy:.2f}",
-        "reported": robust,
-        "autoattack_acc": robust,
-    } | ({"footnote": footnote} if footnote else {})
-    links = {"checkpoint_url": checkpoint_url, "code_url": code_url}
-    if blank := [
-        key
-        for key, value in {"title": title, "link": link, "authors": authors, "venue": venue, **links}.items()
-        if not value
-    ]:
-        missing.append(f"not given: {', '.join(blank)}")
+    given = {"title": title, "link": link, "authors": authors, "venue": venue, "footnote": footnote}
+    given |= {"checkpoint_url": checkpoint_url, "code_url": code_url}
 
     out, place = Path(out_dir), Path(dataset, threat.norm)
     files = {
@@ -240,44 +176,70 @@ def export_robustbench(
         "issue": "submission" / place / f"{name}.md",
         "checksums": "submission" / place / f"{name}.sha256",
     }
-    weights = zoo_weights(source, origin, dataset)
-    if not overwrite:
-        _refuse_to_replace(out / files["weights"], out / files["model_info"], weights, info)
+    weights, report_file = zoo_weights(source, origin, dataset), "submission" / place / f"{name}.report.json"
     with store.staged(out) as stage, seeded(0):
+        earlier = Earlier(out, files, weights, overwrite)
+        kept = earlier.details()
+        details = {key: value or kept.get(key, "") for key, value in given.items()}
+        if blank := [key for key, value in details.items() if not value and key != "footnote"]:
+            missing.append(f"not given: {', '.join(blank)}")
+        details["footnote"] = _footnote(details["footnote"], board, generated_data and not footnote)
+        extra = earlier.info.get("additional_data") if additional_data is None else additional_data
+        info = _record(details, bool(extra), dataset, architecture, threat, accepted)
+        info |= earlier.added(info)
+        earlier.check_figure(info["autoattack_acc"])
         store.write_state(stage / files["weights"], weights)
-        store.write_text(stage / files["entry"], entry_source(source, origin, name, dataset, preprocessing))
-        try:
-            with torch.no_grad():
-                logits = load_entry(stage / files["entry"], stage / files["weights"], dataset)(source.probe())
-        except (RuntimeError, TypeError, AssertionError) as error:
-            raise ValueError(
-                "the export does not load back, and nothing was written; pass the model_args or factory that built "
-                f"the model ({' '.join(str(error).split())[:300]})"
-            ) from error
-        source.prove(logits)
+        store.write_text(stage / files["entry"], entry := entry_source(source, origin, name, dataset, preprocessing))
+        _prove(source, stage / files["entry"], stage / files["weights"], dataset)
+        store.write_text(stage / files["entry"], earlier.with_drive_id(entry))
         store.write_text(stage / files["model_info"], json.dumps(info, indent=2) + "\n")
-        store.write_text(stage / files["issue"], _issue(name, info, threat.norm, zoo_class, links, missing, lesser))
+        issue = issue_text(name, info, threat.norm, zoo_class, details, missing, lesser, earlier.licence())
+        store.write_text(stage / files["issue"], issue)
         if accepted is not None:
-            accepted.save(stage / "submission" / place / f"{name}.report.json")
+            accepted.save(stage / report_file)
+        else:
+            (out / report_file).unlink(missing_ok=True)
         written = sorted(path.relative_to(stage) for path in stage.rglob("*") if path.is_file())
         sums = [f"{hashlib.sha256((stage / path).read_bytes()).hexdigest()}  {path.as_posix()}\n" for path in written]
         store.write_text(stage / files["checksums"], "".join(sums))
-    if accepted is None:
-        (out / "submission" / place / f"{name}.report.json").unlink(missing_ok=True)
-    return Submission(
-        out, **{key: out / path for key, path in files.items()}, info=info, missing=missing, admissible=not barred
-    )
+        edited = earlier.keep_edited(stage)
+    paths = {key: out / path for key, path in files.items()}
+    return Submission(out, **paths, info=info, missing=missing, admissible=not barred, edited=edited)
 
 
-def _refuse_to_replace(
-    weights_path: Path, info_path: Path, weights: dict[str, torch.Tensor], info: dict[str, Any]
-) -> None:
-    if not weights_path.exists():
-        return
-    old = store.read_state(weights_path)
-    if old.keys() != weights.keys() or not all(torch.equal(old[key], value) for key, value in weights.items()):
-        raise ValueError(f"{weights_path} holds other weights; choose another name or folder, or pass overwrite")
-    if info_path.exists() and store.read_json(info_path).get("autoattack_acc") and not info["autoattack_acc"]:
+def _footnote(text: str, board: Board | None, generated_data: bool) -> str:
+    text = text.removeprefix(_NO_BOARD).strip()
+    declared = _GENERATED if generated_data and not re.search("synthetic|generated", text) else ""
+    return " ".join(filter(None, [_NO_BOARD if board is None else "", text, declared]))
+
+
+def _record(
+    details: dict[str, str], extra: bool, dataset: str, architecture: str, threat: ThreatModel, accepted: Report | None
+) -> dict[str, Any]:
+    robust = "" if accepted is None else f"{100 * accepted.robust_accuracy:.2f}"
+    return {
+        "link": details["link"],
+        "name": details["title"],
+        "authors": details["authors"],
+        "additional_data": extra,
+        "number_forward_passes": 1,
+        "dataset": dataset,
+        "venue": details["venue"],
+        "architecture": architecture,
+        "eps": format_radius(threat.eps),
+        "clean_acc": "" if accepted is None else f"{100 * accepted.clean_accuracy:.2f}",
+        "reported": robust,
+        "autoattack_acc": robust,
+    } | ({"footnote": details["footnote"]} if details["footnote"] else {})
+
+
+def _prove(source: Source, entry: Path, weights: Path, dataset: str) -> None:
+    try:
+        with torch.no_grad():
+            logits = load_entry(entry, weights, dataset)(source.probe())
+    except (RuntimeError, TypeError, AssertionError) as error:
         raise ValueError(
-            f"{info_path} has an AutoAttack figure that this export would drop; give the report, or pass overwrite"
-        )
+            "the export does not load back, and nothing was written; pass the model_args or factory that built "
+            f"the model ({' '.join(str(error).split())[:300]})"
+        ) from error
+    source.prove(logits)

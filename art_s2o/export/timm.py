@@ -14,7 +14,6 @@ from art_s2o import store
 from art_s2o.evaluation import Report
 from art_s2o.export.source import Source, check_name
 from art_s2o.models.registry import TIMM_NAMES
-from art_s2o.network import fingerprint
 from art_s2o.randomness import seeded
 from art_s2o.tables import escape_markdown
 
@@ -27,13 +26,14 @@ def _per_channel(values: torch.Tensor, channels: int) -> list[float]:
     return values.flatten().expand(channels).tolist()
 
 
-def _card(name: str, config: dict[str, Any], report: Report | None, ours: bool) -> str:
+def _card(name: str, config: dict[str, Any], report: Report | None, ours: bool, caveat: str | None) -> str:
     results = "No evaluation of these weights was given, so nothing is claimed about their robustness."
     if report is not None:
         results = (
             f"{report.clean_accuracy:.2%} clean and {report.robust_accuracy:.2%} robust accuracy on {report.samples:,} "
             f"samples at {report.threat}, under the art_s2o suite {escape_markdown(report.suite)}."
         ) + "".join(f"\n\nWarning: {escape_markdown(warning)}." for warning in report.warnings)
+    results += f"\n\nWarning: {escape_markdown(caveat)}." if caveat else ""
     registration = "import art_s2o.models  # registers the architecture with timm\n" if ours else ""
     return f"""---
 library_name: timm
@@ -74,6 +74,7 @@ def export_timm(
     class_names: Sequence[str] | None = None,
     model_args: dict[str, Any] | None = None,
     bounds: Any = None,
+    caveat: str | None = None,
     overwrite: bool = False,
 ) -> Path:
     """Write ``out_dir/name`` with the weights, timm's config and a model card, and give its path.
@@ -81,11 +82,9 @@ def export_timm(
     The arguments are those of :func:`export_robustbench`. The model must be one of timm's or of ours.
     """
     folder = Path(out_dir) / check_name(name, "the name")
-    if not overwrite and any((folder / file).exists() for file in _FILES):
-        raise ValueError(f"{folder} holds an export already; choose another name or folder, or pass overwrite")
     report = report if report is None or isinstance(report, Report) else Report.load(report)
     source = Source.of(model, input_shape or (report.setup["sample_shape"] if report else None), bounds)
-    if report is not None and report.setup["weights_fingerprint"] != fingerprint(source.model):
+    if report is not None and not report.is_on(source.model):
         raise ValueError("the report is on other weights than these")
     ours = type(source.net) in TIMM_NAMES
     origin = source.origin(None, model_args) if hasattr(source.net, "pretrained_cfg") else None
@@ -109,9 +108,13 @@ def export_timm(
         },
     } | ({"label_names": list(class_names)} if class_names else {})
     with store.staged(folder) as stage, seeded(0), torch.no_grad():
+        if not overwrite and any((folder / file).exists() for file in _FILES):
+            raise ValueError(f"{folder} holds an export already; choose another name or folder, or pass overwrite")
         store.write_text(stage / "config.json", json.dumps(config, indent=2) + "\n")
         store.write_weights(stage / "model.safetensors", source.net.state_dict())
-        store.write_text(stage / "README.md", _card(name, config, report, ours))
+        store.write_text(stage / "README.md", _card(name, config, report, ours, caveat))
+        if (card := folder / "README.md").exists() and card.read_bytes() != (stage / "README.md").read_bytes():
+            store.keep_copy(card, stage / "README.md")  # it may have been edited
         try:
             loaded = timm.create_model(f"local-dir:{stage}", pretrained=True).eval()
         except (RuntimeError, TypeError, AssertionError, NotImplementedError) as error:

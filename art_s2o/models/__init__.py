@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,10 @@ from torch import nn
 
 from art_s2o.imports import import_object
 from art_s2o.models.registry import find_architecture
-from art_s2o.network import Ensemble, Normalized, split_normalization
+from art_s2o.network import Ensemble, Normalized, count_classes, device_of, frozen, split_normalization
+from art_s2o.randomness import seeded
 
-__all__ = ["Origin", "create_model", "is_timm_name"]
+__all__ = ["Origin", "create_model", "fitting_shape", "is_timm_name"]
 
 _TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 
@@ -85,6 +87,16 @@ def create_model(
     return net if mean is None else Normalized(net, mean, std)
 
 
+def fitting_shape(model: nn.Module, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """``shape``, without its single channel if the model takes samples only so, as a sequence model does."""
+    if len(shape) == 3 and shape[0] == 1:
+        for candidate in (shape, shape[1:]):
+            with suppress(Exception), frozen(model), seeded(0):  # the fault is named when the model is used
+                count_classes(model, torch.zeros(3, *candidate, device=device_of(model)))
+                return candidate
+    return shape
+
+
 def _from_factory(name: str, offered: dict[str, Any], arguments: dict[str, Any]) -> nn.Module:
     ours = find_architecture(name)
     factory = ours or import_object(name)
@@ -114,6 +126,8 @@ def _from_timm(
         if shape is not None and len(shape) == 3 and timm.get_pretrained_cfg_value(name, "fixed_input_size"):
             arguments = {"img_size": tuple(shape[1:])} | arguments
     arguments = {key: offered[key] for key in ("num_classes", "in_chans") if key in offered} | arguments
+    if pretrained and not name.startswith(_TIMM_SOURCES) and not timm.is_model_pretrained(name):
+        raise ValueError(f"timm has no pretrained weights for {name}; give it a weights file")
     net = timm.create_model(name, pretrained=pretrained, **arguments)
     vars(net)["origin"] = Origin(net.pretrained_cfg["architecture"], arguments | {"num_classes": net.num_classes})
     return net

@@ -1,5 +1,4 @@
-# Wang et al. (2023), without S²O. Add their generated images with --extra-data FILE.npz;
-# with real images, add --no-extra-generated too.
+# Wang et al. (2023), without S²O. Add their generated images with --extra-data FILE.npz --extra-generated.
 data: cifar10
 model: wrn_28_10_silu
 norm_momentum: 0.01
@@ -16,7 +15,6 @@ label_smoothing: 0.1
 average: 0.995
 average_statistics: false
 extra_share: 0.7
-extra_generated: true
 epochs: 400
 batch_size: 512
 optimizer: nesterov

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import shlex
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +11,8 @@ from pathlib import Path
 from art_s2o import store, tables
 from art_s2o.data.sources import dataset_name
 from art_s2o.export.boards import BOARDS
-from art_s2o.runs.export import best_report, extra_kind
 from art_s2o.runs.folder import Run
+from art_s2o.runs.reports import Reports
 from art_s2o.units import format_radius, parse_radius
 
 _STANDARD = "standard (AutoAttack)"
@@ -32,6 +33,7 @@ class Row:
     clean: list[float] = field(default_factory=list)
     robust: list[float] = field(default_factory=list)
     data_fingerprint: str | None = None  # unknown for a published entry
+    finished: bool = True
 
     def differences(self, other: "Row") -> list[str]:
         fingerprints = {self.data_fingerprint, other.data_fingerprint} - {None}
@@ -46,15 +48,19 @@ class Row:
         return [name for name, differs in checks.items() if differs]
 
 
-def _run_rows(folders: Sequence[Path], weights: str, dataset: str | None) -> list[Row]:
+def _run_rows(folders: Sequence[Path], weights: str, dataset: str | None, eps: str | None) -> list[Row]:
     """Runs that differ in their seed alone, and were evaluated alike, share a row."""
     groups: dict[str, tuple[Row, list[str], set[int]]] = {}
     for folder in {folder.resolve(): folder for folder in folders}.values():
         run = Run.open(folder)
-        if (report := best_report(run, weights)) is None:
-            raise ValueError(f"{folder} has no report on its {weights} weights; run: art-s2o evaluate {folder}")
+        threat = run.threat if eps is None else run.threat.with_eps(parse_radius(eps))
+        if (report := Reports(run, weights).best(threat, dataset)) is None:
+            raise ValueError(
+                f"{folder} has no report on its {weights} weights and its test set at {threat}; "
+                f"run: art-s2o evaluate {shlex.quote(str(folder))}, or name the radius of its reports with --eps"
+            )
         recipe, setup = run.recipe, report.setup
-        extra = extra_kind(recipe) or ("pretrained" if recipe.pretrained else "none")
+        extra = ", ".join(run.outside_data) or "none"
         name = dataset or run.dataset or Path(str(recipe.data)).name
         row = Row(
             "",
@@ -66,8 +72,9 @@ def _run_rows(folders: Sequence[Path], weights: str, dataset: str | None) -> lis
             report.suite,
             report.samples,
             data_fingerprint=setup["data_fingerprint"],
+            finished=run.finished,
         )
-        key = repr((row, run.data["fingerprint"], recipe.model_dump(exclude={"seed", "data", "extra_data"})))
+        key = repr((row, run.data["fingerprint"], run.code, recipe.model_dump(exclude={"seed", "data", "extra_data"})))
         row, names, seeds = groups.setdefault(key, (row, [], set()))
         if recipe.seed not in seeds:  # a copy of a run is no second seed
             seeds.add(recipe.seed)
@@ -77,6 +84,7 @@ def _run_rows(folders: Sequence[Path], weights: str, dataset: str | None) -> lis
     for row, names, _ in groups.values():
         prefix = os.path.commonprefix(names)  # noqa: RUF071 (these are names, not paths)
         row.name = names[0] if len(names) == 1 else f"{prefix}*" if prefix else ", ".join(names)
+        row.name += "" if row.finished else " (unfinished)"
     return [row for row, _, _ in groups.values()]
 
 
@@ -187,6 +195,7 @@ def compare(
     *,
     weights: str = "best",
     dataset: str | None = None,
+    eps: str | None = None,
     model_info: store.StrPath | None = None,
     published: bool = True,
 ) -> Comparison:
@@ -194,13 +203,14 @@ def compare(
 
     Args:
         dataset: The data set's name, if the runs' data were a folder.
+        eps: The radius to compare at, if it is not each run's own.
         model_info: A folder of RobustBench's JSON records, in place of the entries that ship with art_s2o.
     """
     if not runs:
         raise ValueError("name at least one run")
     if model_info is not None and not Path(model_info).is_dir():
         raise ValueError(f"there is no folder {model_info}")
-    rows = _run_rows([Path(run) for run in runs], weights, dataset and (dataset_name(dataset) or dataset.lower()))
+    rows = _run_rows([Path(run) for run in runs], weights, dataset and (dataset_name(dataset) or dataset.lower()), eps)
     key, entries = (rows[0].dataset, rows[0].norm), []
     if published and any((board.dataset, board.norm) == key for board in BOARDS):
         entries = list(_shipped(*key) if model_info is None else _from_model_info(Path(model_info), *key))

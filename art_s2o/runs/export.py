@@ -13,38 +13,16 @@ from art_s2o.data.sources import dataset_name
 from art_s2o.evaluation import Report
 from art_s2o.evaluation.subject import examined
 from art_s2o.export import Submission, export_robustbench, export_timm
-from art_s2o.export.boards import Board, find_board, same_eps, shortfalls
-from art_s2o.network import fingerprint
-from art_s2o.runs.evaluate import Target, evaluate_target
-from art_s2o.runs.folder import Run, load_model
-from art_s2o.settings import Recipe
+from art_s2o.export.boards import Board, find_board, shortfalls
+from art_s2o.runs.evaluate import evaluate_target
+from art_s2o.runs.folder import Run
+from art_s2o.runs.reports import Reports
+from art_s2o.runs.targets import Selection, Target, select
 from art_s2o.threat import ThreatModel
 
 # What the standard suite spends on a sample that withstands it.
 _GRADIENTS, _FORWARDS = 1910, 5900
 _PREPROCESSING = "Res256Crop224"
-
-
-def extra_kind(recipe: Recipe) -> str | None:
-    """RobustBench counts real extra images as additional data, and names generated ones in a footnote."""
-    return None if not recipe.extra_data else "generated" if recipe.extra_generated else "real"
-
-
-def _reports(run: Run, weights_fingerprint: str) -> list[Report]:
-    reports = map(Report.load, sorted(run.reports.glob("*.json")))
-    return [report for report in reports if report.setup["weights_fingerprint"] == weights_fingerprint]
-
-
-def best_report(run: Run, weights: str = "best", threat: ThreatModel | None = None) -> Report | None:
-    """Of the run's reports on these weights: at ``threat`` (the run's own), by a strong suite, on most samples."""
-    reports, threat = _reports(run, fingerprint(load_model(run.folder, weights))), threat or run.threat
-
-    def merit(report: Report) -> tuple[Any, ...]:
-        fitting = report.setup["norm"] == threat.norm and same_eps(report.setup["eps"], threat.eps)
-        strong = report.standard or "fast" in report.setup["suite"].split(" + ")
-        return fitting, strong, report.samples, report.standard, -report.robust_accuracy
-
-    return max(reports, key=merit, default=None)
 
 
 class RunExport:
@@ -65,22 +43,25 @@ class RunExport:
         imagenet: Path | None = None,
     ) -> None:
         self.run, self.weights, self.imagenet = Run.open(folder), weights, imagenet
-        self.model = load_model(folder, weights)
+        self._reports = Reports(self.run, weights)
+        self.model = self._reports.model
         self.dataset = (dataset and (dataset_name(dataset) or dataset.lower())) or self.run.dataset or "custom"
         low, high = self.run.threat.extent
         unit = 1.0 if low >= 0 and high <= 1 else high - low
         self.threat = ThreatModel(self.run.threat.eps / unit if eps is None else eps, self.run.threat.norm)
+        own_units = self.run.threat.with_eps(self.threat.eps * unit)
         self.board: Board | None = find_board(self.dataset, self.threat.norm, self.threat.eps)
         self._accepted = self._accepted_report()
-        self.report = self._accepted or best_report(self.run, weights, self.threat)
+        self.report = self._accepted or self._reports.best(own_units, self.dataset)
 
     def _accepted_report(self) -> Report | None:
         """The lowest of the run's reports that its board accepts."""
         if self.board is None:
             return None
-        own = fingerprint(self.model)
-        reports = sorted(_reports(self.run, own), key=lambda report: report.robust_accuracy)
-        return next((r for r in reports if not shortfalls(r, self.board, own, self.imagenet, _PREPROCESSING)), None)
+        reports = sorted(self._reports.all, key=lambda report: report.robust_accuracy)
+        return next(
+            (r for r in reports if not shortfalls(r, self.board, self.model, self.imagenet, _PREPROCESSING)), None
+        )
 
     def evaluation_seconds(self, device: str | None = None) -> float:
         """From a few timed passes and the share of samples expected to survive."""
@@ -108,18 +89,16 @@ class RunExport:
         if self.run.threat.extent != (0, 1):
             raise ValueError("a board's evaluation takes input in [0, 1], and this run has other bounds")
         samples = self.board.test_set(self.imagenet, _PREPROCESSING)
-        name = self.run.folder.resolve().name
+        name, selection = self.run.folder.resolve().name, select(Selection(samples, False, self.dataset), [self.run])
         target = Target(
-            name, self.model, samples, self.run.data["classes"], self.threat, self.run.reports, self.weights
+            name, self.model, selection, self.run.data["classes"], self.threat, self.run.reports, self.weights
         )
         self.report = evaluate_target(target, ["standard"], device=device, batch_size=batch_size)[0]
 
     def to_robustbench(self, name: str, out: Path, additional_data: bool | None = None, **details: Any) -> Submission:
-        recipe = self.run.recipe
-        if additional_data is None:
-            additional_data = extra_kind(recipe) == "real" or (recipe.pretrained and self.dataset != "imagenet")
-        if extra_kind(recipe) == "generated" and not details.get("footnote"):
-            details["footnote"] = "It uses additional synthetic images in training."
+        recipe, outside = self.run.recipe, self.run.outside_data
+        if additional_data is None and ("real" in outside or ("pretrained" in outside and self.dataset != "imagenet")):
+            additional_data = True
         return export_robustbench(
             self.model,
             name,
@@ -132,6 +111,8 @@ class RunExport:
             input_shape=self.run.data["shape"],
             bounds=recipe.bounds,
             imagenet=self.imagenet,
+            generated_data="generated" in outside,
+            caveat=self.run.unfinished,
             **details,
         )
 
@@ -145,5 +126,6 @@ class RunExport:
             input_shape=data["shape"],
             class_names=data["classes"],
             bounds=self.run.recipe.bounds,
+            caveat=self.run.unfinished,
             overwrite=overwrite,
         )

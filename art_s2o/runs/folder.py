@@ -1,8 +1,9 @@
 """The run folder, as docs/formats.md describes it."""
 
 import json
+import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,19 @@ from art_s2o import store
 from art_s2o.data.sources import dataset_name
 from art_s2o.models import create_model
 from art_s2o.network import load_weights
+from art_s2o.network.weights import weights_file
 from art_s2o.randomness import seeded
 from art_s2o.settings import Recipe
 from art_s2o.threat import ThreatModel
 
-FORMAT_VERSION = 1
-CHECKPOINT = "checkpoint.pt"
+FORMAT_VERSION = 2
 _KIND = "art_s2o run"
+_DATA = ("shape", "num_classes", "classes", "fingerprint")
 
 
 @dataclass
 class Run:
-    """What ``run.json`` holds. ``data`` has the sample ``shape``, ``num_classes``, ``classes`` and ``fingerprint``."""
+    """What ``run.json`` holds."""
 
     folder: Path
     recipe: Recipe
@@ -31,6 +33,9 @@ class Run:
     versions: dict[str, str]
     finished: bool = False
     shortcuts: str | None = None
+    code: dict[str, str] = field(default_factory=dict)
+    inherited: list[str] = field(default_factory=list)
+    split_by_place: bool = False
 
     @classmethod
     def open(cls, folder: store.StrPath) -> "Run":
@@ -38,8 +43,18 @@ class Run:
         if not is_run(folder):
             raise ValueError(f"{folder} is not a run folder: it has no run.json")
         record = store.read_record(folder / "run.json", _KIND, FORMAT_VERSION)
-        rest = record["data"], record["versions"], record["finished"], record.get("shortcuts")
-        return cls(folder, Recipe.parse(record["recipe"]), *rest)
+        try:
+            data = record["data"] | {key: record["data"][key] for key in _DATA}
+            run = cls(folder, Recipe.parse(record["recipe"]), data, record["versions"], record["finished"])
+        except (KeyError, TypeError, IndexError, ValueError) as error:
+            raise ValueError(f"{folder / 'run.json'} is damaged: {error!r}") from None
+        run.shortcuts, run.code, run.inherited = (
+            record.get("shortcuts"),
+            record.get("code", {}),
+            record.get("inherited", []),
+        )
+        run.split_by_place = "test_fingerprint" not in data
+        return run
 
     def save(self) -> None:
         record = {
@@ -48,8 +63,10 @@ class Run:
             "versions": self.versions,
             "finished": self.finished,
             "shortcuts": self.shortcuts,
+            "code": self.code,
+            "inherited": self.inherited,
         }
-        store.write_record(self.folder / "run.json", _KIND, FORMAT_VERSION, record)
+        store.write_record(self.folder / "run.json", _KIND, 1 if self.split_by_place else FORMAT_VERSION, record)
 
     @property
     def threat(self) -> ThreatModel:
@@ -64,7 +81,41 @@ class Run:
 
     @property
     def checkpoint(self) -> Path:
-        return self.folder / CHECKPOINT
+        return self.folder / "checkpoint.pt"
+
+    @property
+    def previous_checkpoint(self) -> Path:
+        return self.folder / "checkpoint-before.pt"
+
+    @property
+    def benchmark(self) -> str | None:
+        """The built-in data set that it trains on, if it does."""
+        return dataset_name(str(self.recipe.data))
+
+    @property
+    def outside_data(self) -> list[str]:
+        """What its weights owe to other data than its own: ``real`` or ``generated`` ones, or being ``pretrained``."""
+        recipe = self.recipe
+        extra = ["generated" if recipe.extra_generated else "real"] if recipe.extra_data else []
+        parent = (
+            run_of(recipe.init_weights) if self.split_by_place else None
+        )  # format 1 does not store what it inherits
+        inherited = self.inherited if parent is None or parent.folder == self.folder.resolve() else parent.outside_data
+        return sorted({*extra, *["pretrained"] * recipe.pretrained, *inherited})
+
+    @property
+    def unfinished(self) -> str | None:
+        """A sentence that says so, if it is."""
+        return None if self.finished else f"the run {self.folder.resolve().name} has not finished training"
+
+    @property
+    def command(self) -> str:
+        """The one that resumes it."""
+        return "art-s2o train {0} --out {0}".format(shlex.quote(str(self.folder)))
+
+    @property
+    def how_to_mend(self) -> str:
+        return f"{self.command} restores it"
 
     @property
     def reports(self) -> Path:
@@ -74,14 +125,22 @@ class Run:
         """``best`` falls back on the last weights in a run that has not been validated."""
         if which not in ("best", "last"):
             raise ValueError(f"a run's weights are 'best' or 'last', not {which!r}")
-        for name in (which, "last"):
-            if (path := self.folder / f"{name}.safetensors").exists():
-                return path
+        if (path := self.folder / f"{which}.safetensors").exists():
+            return path
+        history, last = self.history(), self.folder / "last.safetensors"
+        unvalidated = history and not any("validation_robust_accuracy" in record for record in history)
+        if last.exists() and (unvalidated or self.recipe.validation_size == 0):
+            return last
+        if history or last.exists():
+            raise ValueError(f"{path} is missing; {self.how_to_mend}")
         raise ValueError(f"{self.folder} has no weights yet: its first epoch has not finished")
 
     def history(self) -> list[dict[str, Any]]:
         path = self.folder / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        try:
+            return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+        except ValueError:
+            raise ValueError(f"{path} is damaged; {self.how_to_mend}") from None
 
     def save_history(self, history: Sequence[Mapping[str, Any]]) -> None:
         store.write_text(self.folder / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in history))
@@ -105,9 +164,19 @@ def is_run(folder: store.StrPath) -> bool:
     return (Path(folder) / "run.json").is_file()
 
 
+def run_of(weights: str | None) -> Run | None:
+    """The run that ``weights`` names, or whose own weights or checkpoint file it is."""
+    if weights is None:
+        return None
+    path = weights_file(weights)[0].resolve()
+    folder = path.parent if path.name in ("best.safetensors", "last.safetensors", "checkpoint.pt") else path
+    return Run.open(folder) if is_run(folder) else None
+
+
 def has_progress(folder: Path) -> bool:
     """Whether ``folder`` holds a run that has saved anything beside its settings."""
-    return is_run(folder) and any(path.name not in ("run.json", "tensorboard") for path in folder.glob("[!.]*"))
+    first = ("run.json", "samples.safetensors", "tensorboard")
+    return is_run(folder) and any(path.name not in first for path in folder.glob("[!.]*"))
 
 
 def load_model(run_dir: store.StrPath, weights: str = "best") -> nn.Module:
@@ -118,5 +187,8 @@ def load_model(run_dir: store.StrPath, weights: str = "best") -> nn.Module:
     """
     run = Run.open(run_dir)
     model = run.build_model()
-    load_weights(model, run.weights(weights))
-    return model.eval()
+    path = run.weights(weights)
+    try:
+        return load_weights(model, path).eval()
+    except ValueError as error:
+        raise ValueError(f"{error}; {run.how_to_mend}" if "is damaged" in str(error) else str(error)) from None

@@ -9,16 +9,15 @@ import torch
 from art_s2o import distributed, store
 from art_s2o.attacks import PGD
 from art_s2o.data.arrays import as_inputs, hard
-from art_s2o.data.samples import Samples
-from art_s2o.data.sources import open_split
 from art_s2o.evaluation.subject import examined
 from art_s2o.network.layers import Calls, Tap, called_layers, listening
 from art_s2o.randomness import seeded
-from art_s2o.runs.evaluate import Target
-from art_s2o.runs.export import best_report
+from art_s2o.runs.evaluate import tag
 from art_s2o.runs.folder import Run, is_run
 from art_s2o.runs.page import render_run_page
-from art_s2o.runs.train import split
+from art_s2o.runs.reports import Reports
+from art_s2o.runs.splits import used_by
+from art_s2o.runs.targets import Target
 from art_s2o.statistics import WeightStatistics, weight_statistics
 
 _FEWEST_POINTS, _MOST_POINTS = 8, 1000
@@ -48,10 +47,6 @@ def feature_map(target: Target, device: torch.device, samples: int, batch_size: 
     return points, hard(shown.y).numpy()
 
 
-def _trained_on(run: Run) -> Samples:
-    return split(open_split(str(run.recipe.data), "train", run.data["shape"], run.data["classes"])[0], run.recipe)[0]
-
-
 def inspect_target(
     target: Target,
     source: str,
@@ -65,7 +60,7 @@ def inspect_target(
 ) -> tuple[WeightStatistics, Path]:
     """Write ``NAME.json`` and the page ``NAME.html``. A run's statistics are on its training data if ``own_data``."""
     run, place, threat = Run.open(source) if is_run(source) else None, distributed.choose_device(device), target.threat
-    data = _trained_on(run) if run and own_data else target.samples
+    data = used_by(run)[0] if run and own_data else target.samples
     statistics = weight_statistics(
         target.model,
         data,
@@ -78,10 +73,11 @@ def inspect_target(
         device=place,
         **options,
     )
-    stem = f"statistics-{statistics.setup['estimator']}-{statistics.setup['weights_fingerprint'][:8]}"
+    settings = [statistics.setup, threat.eps, threat.bounds, data.fingerprint(), batch_size, sorted(options.items())]
+    stem = f"statistics-{statistics.setup['estimator']}-{tag(settings)}"
     path = (out or (run.folder if run else Path()) / stem).with_suffix(".json")
     statistics.save(path)
-    history, report = (run.history(), best_report(run, target.label, threat)) if run else ([], None)
+    history, report = (run.history(), Reports(run, target.label).best(threat)) if run else ([], None)
     points = feature_map(target, place, samples, batch_size)
     page = render_run_page(target.name, report, history, statistics, points, target.class_names)
     store.write_text(path.with_suffix(".html"), page)

@@ -10,13 +10,13 @@ import torch
 from tqdm.auto import tqdm
 
 from art_s2o import distributed, store
-from art_s2o.data.sources import open_split
 from art_s2o.models.registry import find_architecture
 from art_s2o.models.robnet import Supernet
 from art_s2o.network import split_normalization
 from art_s2o.randomness import seeded
 from art_s2o.runs.folder import Run, has_progress, load_model
-from art_s2o.runs.train import plan, split, train
+from art_s2o.runs.splits import used_by
+from art_s2o.runs.train import plan, train
 from art_s2o.search import space
 from art_s2o.search.page import render_search_page
 from art_s2o.search.result import Candidate, SearchResult
@@ -70,14 +70,14 @@ def _spread(
     with distributed.alone():
         for number in tqdm(mine, stage, unit="candidate", disable=hidden):
             path = folder / "candidates" / f"{number}-{stage}.pt"
-            if not path.exists():
-                store.write_state(path, {texts[number]: work(texts[number])})
-            answers[number] = store.read_state(path)[texts[number]]
+            if (saved := store.read_spare(path)) is None:
+                store.write_state(path, saved := {texts[number]: work(texts[number])})
+            answers[number] = saved[texts[number]]
     return {number: answer for part in distributed.gather(answers) for number, answer in part.items()}
 
 
 def _judge(run: Run, settings: Search, device: torch.device) -> Judge:
-    training, validation = split(open_split(str(run.recipe.data), "train", run.data["shape"])[0], run.recipe)
+    training, validation = used_by(run)
     if validation is None:
         raise ValueError("there are too few samples to hold any out for ranking")
     supernet = _supernet(load_model(run.folder, "last"))
@@ -91,7 +91,7 @@ def search(
     folder, device, recipe = Path(out), distributed.choose_device(device), _supernet_recipe(settings)
     store.check_free(folder, RESULT, "a search")
     distributed.join(device)
-    blank = _supernet(plan(recipe, device).build_model())
+    blank = _supernet(plan(recipe, device, folder / "supernet").build_model())
     drawn = space.draw(blank, settings)
     texts = {number: space.text_of(blank, codes) for number, codes in enumerate(drawn)}
     result = SearchResult(settings.model_dump(mode="json"), [])

@@ -32,16 +32,30 @@ class Adversary:
     def __init__(
         self, model: nn.Module, threat: ThreatModel, settings: Training, attack: Attack | None, num_classes: int
     ) -> None:
+        if attack is not None and type(attack) is not PGD and settings.eps_factor > 1:
+            raise ValueError(
+                "eps_factor cannot widen an attack that is not ours; leave it out, or pass eps and no attack"
+            )
         self.threat, self.attack, self.num_classes = threat, attack, num_classes
         self.steps = settings.max_iter
         self.step_share = settings.eps_step / threat.eps if settings.eps_step and threat.eps else None
-        self.scale, self.usual = 1.0, True
+        self.scale, self.usual, self._momentum = 1.0, True, 0.0
         self._module, self._settings, self._hardware = model, settings, hardware.describe(device_of(model))
         self._step = Compiled(descent.step, "attack step", why_not_compiled(model, settings), self._hardware.cudnn)
         self._step_probed = False
         self._gradient: descent.Gradient = descent.input_gradient
         self.precision = Precision(settings, device_of(model), self._step.active)
         self.model = Prepared(model, torch.empty(0), channels_last=False, fold=False)
+
+    def take_settings(self) -> None:
+        """Keep only the steps of an attack of ours, for a method that has a loss of its own."""
+        if type(attack := self.attack) is PGD:
+            if attack.restarts > 1 or attack.loss is not cross_entropy:
+                raise ValueError(
+                    "this method's attack raises its own loss, once; pass an attack without restarts or loss"
+                )
+            self.steps, self.step_share, self._momentum = attack.steps, attack.step_share, attack.momentum
+            self.attack = None
 
     @property
     def bfloat16(self) -> bool:
@@ -79,7 +93,7 @@ class Adversary:
     def _descend(self, step: Callable[..., Any], bfloat16: bool, *arguments: Any) -> Tensor:
         gradient = descent.input_gradient if step is self._step and self._step.active else self._gradient
         with self.precision.block(bfloat16):
-            return descent.descend(self.model, *arguments, gradient=gradient, take_step=step)
+            return descent.descend(self.model, *arguments, momentum=self._momentum, gradient=gradient, take_step=step)
 
     def ascend(self, loss: Loss, target: Tensor, ball: Ball, start: Tensor, sizes: Sequence[float]) -> Tensor:
         quick, plain = (partial(self._descend, step, self.bfloat16) for step in (self._step, descent.step))
@@ -98,7 +112,7 @@ class Adversary:
             return self.ascend(cross_entropy, y, ball, start, self.sizes(self.steps))
         if type(self.attack) is PGD:  # its checks of the input would wait for the device
             with self.precision.block(self.bfloat16):
-                examples = self.attack.run(self.model, x, y)
+                examples = self.attack.run(self.model, x, y, self.scale)
         else:
             examples = self.attack(self.model, x, y)
         return self.model.arrange(ball.project(examples.detach()))

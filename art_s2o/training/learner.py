@@ -61,6 +61,8 @@ class Learner:
     ) -> None:
         self.model, self.settings, self.objective = model, settings, objective
         self.criterion, self.adversary, self.device = criterion, adversary, device_of(model)
+        if objective.own_attack_loss:
+            adversary.take_settings()
         alpha = (
             objective.soft_label_alpha if settings.alpha is None and settings.form == "soft-label" else settings.alpha
         )

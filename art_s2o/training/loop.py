@@ -58,6 +58,11 @@ def _snapshot(model: nn.Module) -> Weights:
     return copy.deepcopy(dict(model.state_dict()))
 
 
+def _is_true(answer: Any) -> bool:
+    """True, also as NumPy or torch gives it. A number, such as ``file.write`` returns, is no answer."""
+    return (answer.item() if getattr(answer, "shape", None) in ((), (1,)) else answer) is True
+
+
 @contextmanager
 def explaining_memory() -> Iterator[None]:
     """Turn an allocator's message into one line with the cure."""
@@ -97,14 +102,26 @@ class Loop:
         self.update = Update(model, optimizer, threat, settings, objective, num_classes, loss, attack)
         self.progress = Progress()
         self.shortcuts: str | None = None
+        self._scheduler: Any = None
+        self._origin = (0, 0)  # the epochs and updates that were done before the scheduler began
 
     @property
     def result(self) -> nn.Module:
         """The model that is validated and kept: the weight average if there is one."""
         return self.model if self.update.average is None else self.update.average.module
 
-    def restart(self, optimizer: torch.optim.Optimizer) -> None:
-        """Get ready for another fit from the model's present weights. The history and the random stream go on."""
+    def restart(self, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
+        """Get ready for another fit from the model's present weights.
+
+        The history and the random stream go on, and so does a scheduler that is given again. A new one starts anew.
+        """
+        spent = scheduler is None or (scheduler is self._scheduler and hasattr(scheduler, "step_update"))
+        if spent and self.progress.history and not any(group["lr"] for group in optimizer.param_groups):
+            raise ValueError(
+                "the last fit's schedule ended at a learning rate of 0; pass a new scheduler, or set a rate"
+            )
+        if scheduler is not self._scheduler:
+            self._scheduler, self._origin = scheduler, (len(self.progress.history), self.update.count)
         self.progress = Progress(history=self.progress.history)
         self.update.optimizer = optimizer
         if self.update.average is not None:
@@ -132,7 +149,7 @@ class Loop:
         """
         progress, length = self.progress, batches.length
         epochs = last_epoch - len(progress.history)
-        schedule = Schedule(scheduler, length and epochs * math.ceil(length / self.settings.accumulate))
+        schedule = Schedule(scheduler, length and epochs * math.ceil(length / self.settings.accumulate), self._origin)
         if validation is not None:
             validation = (
                 validation.spaced(self.settings.validation_size) if self.settings.validation_size != 0 else None
@@ -153,7 +170,7 @@ class Loop:
         with bar, seeded(self.seed), training(self.model):
             while len(progress.history) < last_epoch and not progress.stopped:
                 bar.set_description(f"epoch {len(progress.history) + 1}/{last_epoch}", refresh=False)
-                good = _snapshot(self.model)
+                restore = self.update.snapshot()
                 try:
                     for count in self._epoch(batches, schedule):
                         bar.update(count)
@@ -167,14 +184,14 @@ class Loop:
                             after_update()
                     self.check_finite()
                 except NonFiniteLoss:
-                    self.model.load_state_dict(good)
+                    restore()
                     raise
                 record = self._conclude(validation, len(progress.history) + 1 == last_epoch)
                 schedule.after_epoch(record)
                 bar.set_postfix(
                     {k.removesuffix("_accuracy"): v for k, v in record.items() if k == "loss" or "valid" in k}
                 )
-                if any(distributed.gather(True in [callback(record) is True for callback in callbacks])):
+                if any(distributed.gather(True in [_is_true(callback(record)) for callback in callbacks])):
                     progress.stopped = progress.stopped or "a callback asked to stop"
         self.update.optimizer.zero_grad()
 

@@ -1,7 +1,7 @@
 """Training methods. Each makes examples, then gives a fit term and a consistency term."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from art_s2o.data.arrays import hard, soft
 from art_s2o.imports import import_object
 from art_s2o.network import Forward
 from art_s2o.threat import per_sample
+from art_s2o.training import attributes
 from art_s2o.training.adversary import Adversary
 from art_s2o.training.criterion import Criterion
 
@@ -50,6 +51,7 @@ class Objective:
     uses_clean_logits = False
     one_step = False
     takes_attack = True
+    own_attack_loss = False
     soft_label_alpha = 0.1
     awp_gamma = 0.01
 
@@ -60,6 +62,14 @@ class Objective:
     def __call__(self, batch: Batch) -> Terms:
         """The fit term, which ``soft-label`` rescales, and the consistency term, which it leaves alone."""
         return batch.criterion(batch.adversarial_logits, batch.target), 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a run saves of it: by default its numbers, tensors, arrays and modules, also in lists and dicts."""
+        return attributes.save(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Tensors come on the device of training."""
+        attributes.restore(self, state)
 
 
 class Clean(Objective):
@@ -80,6 +90,8 @@ class _Consistent(Objective):
 
 class TRADES(_Consistent):
     """CE(z, y) + beta KL(p || p'), with x' raising that KL (Zhang et al., 2019)."""
+
+    own_attack_loss = True
 
     def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if adversary.attack is not None:
@@ -162,6 +174,12 @@ class _Function(Objective):
         if not (isinstance(terms, tuple) and len(terms) == 2):
             raise ValueError("an objective must return a pair (fit, consistency); the second may be 0")
         return terms
+
+    def state_dict(self) -> dict[str, Any]:
+        return getattr(self._terms, "state_dict", partial(attributes.save, self._terms))()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        getattr(self._terms, "load_state_dict", partial(attributes.restore, self._terms))(state)
 
 
 METHODS: dict[str, type[Objective]] = {

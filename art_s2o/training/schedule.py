@@ -9,10 +9,12 @@ from torch.optim import lr_scheduler
 class Schedule:
     """A torch scheduler steps once per epoch, as in ART, unless it was built for every update.
 
-    That is a ``CyclicLR``, or a ``OneCycleLR`` with enough steps left for the ``updates`` to come.
+    That is a ``CyclicLR``, or a ``OneCycleLR`` with enough steps left for the ``updates`` to come. timm's
+    are told how far training is, counted from the epochs and updates in ``origin``.
     """
 
-    def __init__(self, scheduler: Any, updates: int | None) -> None:
+    def __init__(self, scheduler: Any, updates: int | None, origin: tuple[int, int]) -> None:
+        self._epochs_before, self._updates_before = origin
         self._timm = hasattr(scheduler, "step_update")
         if not (scheduler is None or hasattr(scheduler, "step")):
             raise ValueError(f"scheduler must be a torch or timm scheduler, not {type(scheduler).__name__}")
@@ -24,7 +26,7 @@ class Schedule:
 
     def after_update(self, updates_done: int) -> None:
         if self._timm:
-            self._scheduler.step_update(updates_done)
+            self._scheduler.step_update(updates_done - self._updates_before)
         elif self._per_update:
             self._scheduler.step()
 
@@ -35,7 +37,7 @@ class Schedule:
         mode = getattr(getattr(scheduler, "lr_scheduler", scheduler), "mode", None)
         metric = record["loss"] if mode != "max" else record.get("validation_robust_accuracy")
         if self._timm:
-            scheduler.step(record["epoch"], metric)
+            scheduler.step(record["epoch"] - self._epochs_before, metric)
         elif not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
             scheduler.step()
         elif metric is not None:

@@ -1,5 +1,6 @@
 """One update of the weights: attack, AWP, losses, optimiser step, clipping, average. No value is read to the host."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from itertools import chain
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from timm.utils import ModelEmaV3
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from art_s2o import distributed, hardware
 from art_s2o.attacks import Attack
@@ -141,8 +143,28 @@ class Update:
 
     def _parts(self) -> dict[str, Any]:
         parts = {f"learner_{number}": learner for number, learner in enumerate(self.learners)}
-        others = {"optimizer": self.optimizer, "lotos": self.lotos, "clipping": self.clipping}
+        others = {
+            "objective": self.objective,
+            "optimizer": self.optimizer,
+            "lotos": self.lotos,
+            "clipping": self.clipping,
+        }
         return {name: part for name, part in {**parts, **others}.items() if part is not None}
+
+    def snapshot(self) -> Callable[[], None]:
+        """Copy the weights and all that is learnt beside them, and give the function that puts them back."""
+        model, average = self.model, self.model if self.average is None else self.average.module
+        parts: dict[Any, Any] = {part: part.state_dict() for part in (model, average, self.optimizer)}
+        parts |= {learner.s2o: learner.s2o.state_dict() for learner in self.learners}
+        parts |= {part: part.state_dict() for part in (self.lotos, self.clipping) if part is not None}
+        states, spectral = copy.deepcopy(list(parts.values())), (self.lotos, self.clipping)
+
+        def restore() -> None:
+            self.lotos, self.clipping = spectral
+            for part, state in zip(parts, states, strict=True):
+                part.load_state_dict(state)
+
+        return restore
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"updates": self.count, "next_probe": self._next_probe}
@@ -151,5 +173,6 @@ class Update:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call :meth:`prepare` first."""
         self.count, self._next_probe = state["updates"], state.get("next_probe", 0)
+        state = state | {"objective": tree_map_only(Tensor, lambda t: t.to(self.device), state.get("objective", {}))}
         for name, part in self._parts().items():
             part.load_state_dict(state[name])

@@ -1,0 +1,96 @@
+"""Telling whether two models are the same: by their weights, by the steps that they take, and by what they answer."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from art_s2o.network.modes import device_of, frozen
+from art_s2o.network.wrappers import as_logits, split_normalization
+from art_s2o.randomness import seeded
+
+_WITNESSED_CLASSES = 10
+
+
+def spelled_out(value: Any, depth: int = 4) -> str:
+    """A plain value as text that is the same in every process; of anything else, only its name."""
+    if isinstance(value, Tensor | np.ndarray):
+        values = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else value
+        return hashlib.sha256(values.tobytes()).hexdigest()
+    if isinstance(value, list | tuple) and depth:
+        return f"[{', '.join(spelled_out(part, depth - 1) for part in value)}]"
+    if isinstance(value, dict):
+        return spelled_out(list(value.items()), depth)
+    plain = value is None or isinstance(value, int | float | str | np.generic | slice | torch.dtype)
+    return str(value) if plain else getattr(value, "__qualname__", type(value).__name__)
+
+
+def fingerprint(model: nn.Module) -> str:
+    """SHA-256 of the weights, the kinds of layer, the normalisation and ART's defences, whatever wraps them."""
+    net, mean, std = split_normalization(model)
+    digest = hashlib.sha256()
+    for module in net.modules():
+        if next(module.children(), None) is None:
+            digest.update(type(module).__name__.encode())
+        if hasattr(type(module), "defence_settings"):
+            digest.update(spelled_out(module.defence_settings).encode())
+    for tensor in chain([mean, std], net.parameters(), net.buffers()):
+        if tensor.is_floating_point():
+            digest.update(tensor.detach().to("cpu", torch.float32).contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
+class _Steps(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[str] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, int | float | str)]
+        self.steps.append(spelled_out([getattr(func, "__name__", ""), given]))
+        return func(*args, **(kwargs or {}))
+
+
+def _noise(model: nn.Module, shape: Sequence[int], bounds: Any) -> Tensor:
+    low, high = (np.array(bound, np.float32) for bound in bounds)
+    share = np.random.RandomState(0).random_sample((2, *shape))  # this generator's stream never changes
+    bottom = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
+    top = np.where(np.isfinite(high), high, bottom + 2)
+    return torch.from_numpy((bottom + share * (top - bottom)).astype(np.float32)).to(device_of(model))
+
+
+def _constants(module: nn.Module) -> dict[str, Any]:
+    """Its own attributes, and the buffers that :func:`fingerprint` leaves out."""
+    whole = {name: buffer for name, buffer in module.named_buffers(recurse=False) if not buffer.is_floating_point()}
+    return {name: value for name, value in vars(module).items() if not name.startswith("_")} | whole
+
+
+def code_fingerprint(model: nn.Module, shape: Sequence[int], bounds: Any) -> str:
+    """SHA-256 of each module's settings, and of the operations of one pass with their constants.
+
+    It differs wherever in doubt, as between releases of torch, so it is for telling apart and not for matching.
+    """
+    settings, x = [(type(module), _constants(module)) for module in model.modules()], _noise(model, shape, bounds)
+    with frozen(model), seeded(0), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        model(x.clone())  # which fills any caches
+        with _Steps() as taken:
+            model(x)
+    return hashlib.sha256(spelled_out([taken.steps, settings], 8).encode()).hexdigest()
+
+
+def witness(model: nn.Module, shape: Sequence[int], bounds: Any) -> list[list[float]]:
+    """Some logits on two fixed samples of noise. Code can change where weights do not."""
+    with frozen(model), seeded(0), torch.no_grad():
+        logits = as_logits(model(_noise(model, shape, bounds)))
+    return logits[:, :_WITNESSED_CLASSES].float().nan_to_num(0, 0, 0).tolist()
+
+
+def agree(first: Any, second: Any) -> bool:
+    """Equal up to the rounding of another device."""
+    first, second = (torch.as_tensor(values).nan_to_num(0, 0, 0) for values in (first, second))
+    return first.shape == second.shape and bool((first - second).abs().max() <= 1e-3 * second.abs().max() + 1e-6)

@@ -1,0 +1,53 @@
+"""Changing a recipe: what is not touched stays, and what depends on a change follows it or is refused."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from art_s2o.settings import Search
+
+_ONE_STEP, _WITH_BETA = {"fast", "nfgsm"}, {"trades", "mart"}
+
+
+def _value(fields: Mapping[str, Any], name: str) -> Any:
+    """As it is meant, so that 8/255 equals its number and a default equals its absence."""
+    return getattr(Search.parse({name: fields[name]} if name in fields else {}), name)
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**base, **changes}
+
+    def changed(*names: str) -> bool:
+        return any(name in changes and _value(base, name) != _value(changes, name) for name in names)
+
+    def inherited(name: str) -> bool:
+        return name not in changes and base.get(name) is not None
+
+    def reset(*names: str) -> None:
+        for name in filter(inherited, names):
+            merged.pop(name, None)
+
+    before, method = (_value(fields, "method").lower() for fields in (base, merged))
+    for name in filter(changed, ("norm", "bounds")):
+        if inherited("eps"):
+            raise ValueError(f"the recipe's eps={base['eps']} is for {name} {_value(base, name)}; give eps too")
+    if changed("norm", "max_iter") or (before != method and {before, method} & _ONE_STEP):
+        reset("eps_step")
+    elif changed("eps") and inherited("eps_step") and _value(base, "eps") and _value(changes, "eps") is not None:
+        merged["eps_step"] = _value(base, "eps_step") * _value(changes, "eps") / _value(base, "eps")
+    if before != method and method not in _WITH_BETA:
+        reset("beta")
+    if changed("form"):  # the two forms' strengths are on different scales, but off stays off
+        reset("laplace", "layers", *(["alpha"] if base.get("alpha") else []))
+    if changed("model"):
+        reset("model_args", "layers")
+    for name, owner in (("laplace", "form"), ("model_args", "model")):
+        if name in changes and not changed(owner):
+            merged[name] = _value(base, name) | _value(changes, name)
+    start = Path(_value(changes, "init_weights") or "").expanduser()
+    from_run = changed("init_weights") and any((folder / "run.json").is_file() for folder in (start, start.parent))
+    if from_run or (changed("pretrained", "model") and _value(merged, "pretrained")):
+        reset("mean", "std")  # these belong to the weights
+    if changed("extra_data") and base.get("extra_data"):
+        reset("extra_generated")
+    return merged

@@ -1,0 +1,140 @@
+"""From a recipe to a run's description, data and first weights."""
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from art_s2o.data import draws
+from art_s2o.data.samples import Samples
+from art_s2o.data.sources import Source, absolute, full_path
+from art_s2o.imports import code_of
+from art_s2o.models import fitting_shape, is_timm_name
+from art_s2o.network import Normalized, load_weights
+from art_s2o.runs import first_format
+from art_s2o.runs.folder import Run, has_progress, is_run, run_of
+from art_s2o.runs.splits import Seen, split, split_again
+from art_s2o.settings import Recipe
+from art_s2o.versions import package_versions
+
+
+@dataclass
+class Start:
+    """``seen`` is None for a run of format 1, which stores none."""
+
+    run: Run
+    model: nn.Module
+    training: Samples
+    validation: Samples | None
+    extra: Samples | None
+    seen: Seen | None
+
+
+def _resolve(recipe: Recipe, begun: Run | None) -> Recipe:
+    """Paths become absolute. A run that has begun keeps what it worked out for settings that were not given."""
+    if recipe.eps is None or recipe.data is None:
+        raise ValueError(f"{'eps' if recipe.eps is None else 'data'} is not set; give it in the recipe or as a flag")
+    changes = {name: full_path(path) for name in ("extra_data", "init_weights") if (path := getattr(recipe, name))}
+    kept = ["amp", "compile", *(["mean", "std"] if recipe.init_weights else [])] if begun else []
+    changes |= {name: getattr(begun.recipe, name) for name in kept if begun and getattr(recipe, name) is None}
+    return recipe.model_copy(update=changes | {"data": absolute(recipe.data)})
+
+
+def _code(recipe: Recipe) -> dict[str, str]:
+    names = [recipe.method, *([] if is_timm_name(recipe.model) else recipe.model.split("+"))]
+    return {name.strip(): code_of(name.strip()) for name in names if ":" in name}
+
+
+def _open_data(recipe: Recipe, folder: Path, begun: Run | None) -> tuple[Run, Samples, Samples | None]:
+    shape = None if recipe.image_size is None else (3, recipe.image_size, recipe.image_size)
+    source = Source(str(recipe.data), shape)
+    samples = source.split("train")
+    if shape is not None and samples.shape[1:] != shape[1:]:
+        raise ValueError(f"image_size applies to folders of images, and these data are arrays of shape {samples.shape}")
+    num_classes = len(source.classes) if source.classes else samples.num_classes
+    if num_classes < 2:
+        raise ValueError(f"{recipe.data} has only one class")
+    data = {"shape": list(samples.shape), "num_classes": num_classes, "classes": source.classes}
+    run = Run(folder, recipe, data, package_versions(), code=_code(recipe))
+    if not is_timm_name(recipe.model) and ":" in recipe.model:
+        data["shape"] = list(fitting_shape(run.build_model(), samples.shape))
+    samples = samples if list(samples.shape) == data["shape"] else samples.without_channel()
+    extra = None
+    if recipe.extra_data is not None:
+        extra = draws.by_content(Source(recipe.extra_data, samples.shape, source.classes, num_classes).to_add())
+        if extra.num_classes > num_classes:
+            raise ValueError(f"the extra data have {extra.num_classes} classes, and the training data {num_classes}")
+    data |= {"fingerprint": [part.fingerprint() for part in (samples, extra) if part], "test_fingerprint": None}
+    if begun is not None:
+        data["test_fingerprint"] = begun.data["test_fingerprint"]
+    elif not source.benchmark:
+        with suppress(ValueError):  # the test set may come later, and evaluating names its faults
+            data["test_fingerprint"] = source.split("test").fingerprint()
+    return run, samples, extra
+
+
+def _first_weights(run: Run, parent: Run | None) -> nn.Module:
+    """Weights come with their normalisation. The recipe may restate it, but not contradict it."""
+    recipe = run.recipe
+    if parent is not None:
+        statistics = {"mean": parent.recipe.mean, "std": parent.recipe.std}
+        if recipe.mean is not None and [recipe.mean, recipe.std] != list(statistics.values()):
+            raise ValueError(
+                f"{parent.folder} was trained with mean={parent.recipe.mean} and std={parent.recipe.std}; "
+                "leave mean and std out, and they are carried over"
+            )
+        run.recipe, run.inherited = recipe.model_copy(update=statistics), parent.outside_data
+    model = run.build_model(recipe.pretrained)
+    if recipe.init_weights is None:
+        return model
+    file = parent.weights() if parent and is_run(recipe.init_weights) else recipe.init_weights
+    return load_weights(model, file, adopt=recipe.mean is None)
+
+
+def _in_first_format(recipe: Recipe, begun: Run) -> Start:
+    samples = first_format.require(begun, recipe.data)[0]
+    extra = first_format.require(begun, recipe.extra_data, part=1)[0] if begun.recipe.extra_data else None
+    run = replace(begun, recipe=recipe)
+    return Start(run, _model(run, begun), *first_format.split(samples, recipe), extra, None)
+
+
+def _model(run: Run, begun: Run | None) -> nn.Module:
+    if begun is not None and (begun.checkpoint.exists() or begun.previous_checkpoint.exists()):
+        model, run.inherited = run.build_model(run.recipe.pretrained and run.recipe.mean is None), begun.inherited
+    else:
+        model = _first_weights(run, run_of(run.recipe.init_weights))
+    if isinstance(model, Normalized) and run.recipe.mean is None:
+        statistics = {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}
+        run.recipe = run.recipe.model_copy(update=statistics)
+    return model
+
+
+def start(recipe: Recipe, folder: Path | None) -> Start:
+    """What ``recipe`` trains, going on from the run in ``folder`` if there is one. Writes nothing there."""
+    begun = Run.open(folder) if folder is not None and has_progress(folder) else None
+    recipe = _resolve(recipe, begun)
+    if begun is not None and begun.split_by_place:
+        return _in_first_format(recipe, begun)
+    run, samples, extra = _open_data(recipe, folder or Path(), begun)
+    model = _model(run, begun)
+    if begun is not None and begun.data == run.data:
+        try:
+            seen = Seen.of(begun)
+            return Start(run, model, *split_again(samples, recipe, seen), extra, seen)
+        except ValueError as error:
+            warnings.warn(f"{str(error).partition('. It says')[0]}; it is made anew", stacklevel=2)
+    parent = run_of(recipe.init_weights)
+    if begun is not None and recipe.init_weights and not Path(recipe.init_weights.partition("#")[0]).exists():
+        raise ValueError(f"{recipe.init_weights}, which {folder} started from, is needed again and is gone")
+    before = Seen() if parent is None else Seen.of(parent, recipe.data)
+    trained = before.trained if extra is None else np.union1d(before.trained, extra.identities)
+    training, validation = split(samples, recipe, trained)
+    if validation is None and split(samples, recipe)[1] is not None:
+        warnings.warn(
+            "there is no validation: every sample is among the extra data, or the first weights were trained on it",
+            stacklevel=2,
+        )
+    return Start(run, model, training, validation, extra, before.followed_by([training, extra], validation))
