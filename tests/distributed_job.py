@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import TINY_SEARCH, blobs, classifier_for, cnn, fitted
 
@@ -34,8 +35,14 @@ def job(folder, data):
     result["ensemble"] = ensemble.state_dict()
     found = search(load_search("search-cpu", data=data, **TINY_SEARCH), folder / "search", progress=False)
     result["search"] = [(c.model, c.fsp_distance, c.robust_accuracy) for c in found.candidates]
-    report = evaluate(*fitted(count=61), eps=0.13, chunk_size=13)
+    report = evaluate(*fitted(count=61), eps=0.13, chunk_size=13, share=True)
     result["report"] = report.adversarial, report.robust, report.setup["data_fingerprint"]
+    model, x, y = fitted()
+    for _ in range(1 + rank):  # each rank has data of its own, and one calls more often
+        assert evaluate(model, x[rank:], y[rank:], eps=0.1, attacks="fgsm", chunk_size=7).samples == 60 - rank
+    if "RANK" in os.environ:
+        with pytest.raises(ValueError, match="different data"):
+            evaluate(model, x[rank:], y[rank:], eps=0.1, attacks="fgsm", share=True)
 
     recipe = load_recipe("cpu", data=data, epochs=5, batch_size=16, model_args={"width": 4, "features": 16})
     with suppress(KeyboardInterrupt):

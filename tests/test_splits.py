@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from art_s2o import Report
+from art_s2o import Report, evaluate, load_model
 from art_s2o.data import draws, identity, images, sources
 from art_s2o.data.batches import ShuffledBatches
 from art_s2o.data.samples import Samples
@@ -94,6 +94,10 @@ def test_nor_when_its_own_folder_grows_or_shrinks(watched, rows, tmp_path):
     scored = numbers(run_target(run.folder).samples)
     assert scored
     assert not set(scored) & watched[1]
+    test = open_split(run.recipe.data, "test")[0]
+    report = evaluate(load_model(run.folder), test, eps=0)
+    assert numbers(report.adversarial) == scored
+    assert any("left out" in warning for warning in report.warnings) == (len(scored) < len(test))
 
 
 def test_the_report_counts_them_and_a_flag_scores_them(watched, tmp_path):
@@ -122,6 +126,8 @@ def test_a_benchmark_is_scored_whole_and_in_order_with_its_overlap_stated(watche
     monkeypatch.setattr(sources, "_named", lambda *_: (Samples(PIXELS[rows].transpose(0, 3, 1, 2), rows % 4), None))
     target = run_target(watched[0].folder, data="cifar10", samples=15)
     assert (numbers(target.samples), target.selection.overlap) == (rows[:15].tolist(), 4)
+    command(f"evaluate {watched[0].folder} --data cifar10 --attacks fgsm --no-curve")
+    assert "9 samples seen in training" in command(f"compare {watched[0].folder} --dataset cifar10 --no-published")
 
 
 @given(st.permutations([*range(120), *range(20)]))

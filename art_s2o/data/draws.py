@@ -29,6 +29,19 @@ def among(samples: Samples, identities: np.ndarray) -> np.ndarray:
     return np.isin(samples.identities, identities).sum(1) > 0
 
 
+def without(samples: Samples, identities: np.ndarray, cure: str) -> Samples:
+    """The samples that a run has not seen."""
+    if (rest := where(samples, ~among(samples, identities))) is None:
+        raise ValueError(
+            f"the run trained or validated on all {len(samples):,} of these samples, so none is left to test on. {cure}"
+        )
+    return rest
+
+
+def left_out(count: int) -> list[str]:
+    return [f"{count:,} samples that the run trained or validated on are left out"] if count else []
+
+
 def by_content(samples: Samples) -> Samples:
     """The same sequence, whatever order the rows or files were in."""
     return samples.subset(torch.from_numpy(np.lexsort(_keys(samples)[::-1])))

@@ -21,7 +21,13 @@ _BLOCK_VALUES = 2**22
 
 
 class Samples:
-    """Inputs and targets. ``x`` is a tensor, an array (memory-mapped too) or anything else indexed like one."""
+    """Inputs and targets. ``x`` is a tensor, an array (memory-mapped too) or anything else indexed like one.
+
+    Attributes:
+        for_testing: It was opened as a test set of the user's own, so a run's model must not have seen any of it.
+    """
+
+    for_testing = False
 
     def __init__(self, x: Any, y: Any, num_classes: int | None = None, rows: Tensor | None = None) -> None:
         self.x = x if hasattr(x, "shape") and not hasattr(x, "iloc") else np.asarray(x)
@@ -53,6 +59,7 @@ class Samples:
 
     def subset(self, indices: Tensor) -> "Samples":
         part = Samples(self.x, self.y[indices], rows=self.locate(indices))
+        part.for_testing = self.for_testing
         if "identities" in vars(self):
             part.identities = self.identities[indices.cpu().numpy()]
         return part

@@ -154,4 +154,6 @@ def open_split(
     if split not in ("train", "test"):
         raise ValueError(f"the split is 'train' or 'test', not {split!r}")
     found = Source(absolute(str(source)), shape, classes)
-    return found.split(split), found.classes
+    samples = found.split(split)
+    samples.for_testing = split == "test" and not found.benchmark
+    return samples, found.classes

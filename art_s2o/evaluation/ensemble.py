@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from art_s2o.adapters.classifier import as_module, bounds_of
-from art_s2o.evaluation.evaluate import evaluate
+from art_s2o.evaluation.evaluate import evaluate, unseen_by
 from art_s2o.evaluation.report import Report
 from art_s2o.evaluation.transfer import transfer
 from art_s2o.network import members_of
@@ -26,7 +26,7 @@ def evaluate_ensemble(
         sources: Separately trained models by name, on which the black-box examples are made.
         **options: Those of :func:`evaluate`. ``report.robust_accuracy`` stays the white-box figure.
     """
-    report = evaluate(model, x, y, **options)
+    report, x = evaluate(model, x, y, **options), unseen_by([model], x)[0]
     shared: dict[str, Any] = {key: options[key] for key in ("eps", "norm", "device", "seed") if key in options}
     shared |= {"bounds": bounds_of(model, options.get("bounds")), "attack": transfer_attack}
     shared["batch_size"] = report.setup["batch_size"]

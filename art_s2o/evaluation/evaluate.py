@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from itertools import chain
@@ -17,12 +17,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from art_s2o import distributed, hardware, store
-from art_s2o.adapters.classifier import bounds_of
+from art_s2o.adapters.classifier import as_module, bounds_of
 from art_s2o.attacks.descent import input_gradient
 from art_s2o.attacks.losses import margin
+from art_s2o.data import draws
 from art_s2o.data.arrays import as_inputs, as_labels
 from art_s2o.data.fingerprint import DataFingerprint
-from art_s2o.data.samples import Stream
+from art_s2o.data.samples import Samples, Stream
 from art_s2o.evaluation.arena import Arena, Tally
 from art_s2o.evaluation.curve import curve_radii, trace_curve
 from art_s2o.evaluation.doubts import doubts
@@ -115,6 +116,16 @@ def checked_chunks(stream: Stream, size: int, threat: ThreatModel, subject: Subj
         yield x.clone() if x.is_inference() else x, as_labels(y, subject.num_classes, len(x)).to(subject.device)
 
 
+def unseen_by(models: Iterable[Any], x: Any) -> tuple[Any, list[str]]:
+    """A test set from ``open_split`` without what any model from ``load_model`` has seen, and a note if it had."""
+    if not (isinstance(x, Samples) and x.for_testing):
+        return x, []
+    modules = (module for model in models for module in as_module(model).modules())
+    seen = [find() for module in modules if (find := vars(module).get("seen_samples"))]
+    rest = draws.without(x, np.concatenate(seen), "To score them on purpose, pass them as arrays") if seen else x
+    return rest, draws.left_out(len(x) - len(rest))
+
+
 def open_stream(x: Any, y: Any, threat: ThreatModel, subjects: Sequence[Subject]) -> tuple[Stream, tuple[int, ...]]:
     """The data, checked against the threat model and each model, and the shape of a sample."""
     stream = Stream(x, y)
@@ -169,6 +180,7 @@ def evaluate(
     specs = list(attacks) if isinstance(attacks, list | tuple) else [attacks]
     if state is not None and not all(isinstance(spec, str) for spec in specs):
         raise ValueError("a saved state cannot tell attack objects apart; name the attacks, or leave state out")
+    x, notes = unseen_by([model], x)
     with ExitStack() as stack:
         stack.enter_context(seeded(seed))
         subject = stack.enter_context(examined(model, device, prepare))
@@ -230,7 +242,7 @@ def evaluate(
     setup["attack_settings"] = {name: settings for name, settings in described if settings}
     names = [str(name) for name in (range(subject.num_classes) if class_names is None else class_names)]
     report = _add_up(outcomes, plan, setup, names, as_numpy=isinstance(x, np.ndarray))
-    report.warnings += doubts(report, threat)
+    report.warnings += [*notes, *doubts(report, threat)]
     if plan.batch_size < batch_size:
         report.warnings.append(f"memory ran out, so the batch size was lowered to {plan.batch_size}")
     return report

@@ -101,6 +101,11 @@ class Report:
         return f"{self.setup['norm']} {format_radius(self.setup['eps'])}"
 
     @property
+    def overlap(self) -> int:
+        """Scored samples that the run is known to have trained or validated on."""
+        return self.setup.get("selection", {}).get("overlap") or 0
+
+    @property
     def rejected(self) -> int:
         """Examples that an attack returned over budget or out of range."""
         return sum(tally.rejected for tally in self.attacks)

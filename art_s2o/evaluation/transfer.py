@@ -9,7 +9,7 @@ import torch
 
 from art_s2o.adapters.classifier import bounds_of
 from art_s2o.evaluation.arena import predict
-from art_s2o.evaluation.evaluate import checked_chunks, open_stream
+from art_s2o.evaluation.evaluate import checked_chunks, open_stream, unseen_by
 from art_s2o.evaluation.subject import examined
 from art_s2o.evaluation.suites import create_attack
 from art_s2o.evaluation.transfer_table import TransferTable
@@ -36,6 +36,7 @@ def transfer(
     if not (isinstance(sources, Mapping) and isinstance(targets, Mapping) and sources and targets):
         raise ValueError("sources and targets must map names to models, such as {'pgd': model}")
     threat = ThreatModel(eps, norm, bounds_of(next(iter(sources.values())), bounds))
+    x = unseen_by(targets.values(), x)[0]
     with ExitStack() as stack:
         stack.enter_context(seeded(seed))
         makers, takers = (

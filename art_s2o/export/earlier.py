@@ -68,7 +68,7 @@ class Earlier:
     def added(self, info: Mapping[str, Any]) -> dict[str, Any]:
         """Keys that RobustBench knows and no export writes, such as ``external``, and a name for the architecture."""
         kept = {key: value for key, value in self.info.items() if key not in info or key == "architecture"}
-        return kept if self._same else {}
+        return {key: value for key, value in kept.items() if self._same and key != "footnote"}
 
     def licence(self) -> str:
         found = re.findall(r"^- \[[ xX]\] .*licen[cs]e.*$", self._issue, re.MULTILINE | re.IGNORECASE)

@@ -29,6 +29,7 @@ from art_s2o.threat import ThreatModel
 from art_s2o.units import format_radius
 
 _NO_BOARD = "Belongs to no RobustBench board."
+_OVERLAP = "Its training data contain {} of the test images."
 _GENERATED = "It uses additional synthetic images in training."
 _PREPROCESSING_SIDES = {"Res256Crop224": 224, "BicubicRes256Crop224": 224, "Res224": 224, "Crop288": 288}
 
@@ -183,7 +184,8 @@ def export_robustbench(
         details = {key: value or kept.get(key, "") for key, value in given.items()}
         if blank := [key for key, value in details.items() if not value and key != "footnote"]:
             missing.append(f"not given: {', '.join(blank)}")
-        details["footnote"] = _footnote(details["footnote"], board, generated_data and not footnote)
+        overlap = 0 if accepted is None else accepted.overlap
+        details["footnote"] = _footnote(details["footnote"], board, generated_data and not footnote, overlap)
         extra = earlier.info.get("additional_data") if additional_data is None else additional_data
         info = _record(details, bool(extra), dataset, architecture, threat, accepted)
         info |= earlier.added(info)
@@ -207,10 +209,12 @@ def export_robustbench(
     return Submission(out, **paths, info=info, missing=missing, admissible=not barred, edited=edited)
 
 
-def _footnote(text: str, board: Board | None, generated_data: bool) -> str:
-    text = text.removeprefix(_NO_BOARD).strip()
+def _footnote(text: str, board: Board | None, generated_data: bool, overlap: int) -> str:
+    text = re.sub(_OVERLAP.format("[0-9]+"), "", text.removeprefix(_NO_BOARD)).strip()
     declared = _GENERATED if generated_data and not re.search("synthetic|generated", text) else ""
-    return " ".join(filter(None, [_NO_BOARD if board is None else "", text, declared]))
+    return " ".join(
+        filter(None, [_NO_BOARD if board is None else "", text, declared, _OVERLAP.format(overlap) if overlap else ""])
+    )
 
 
 def _record(

@@ -4,9 +4,11 @@ import json
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from art_s2o import store
@@ -179,6 +181,12 @@ def has_progress(folder: Path) -> bool:
     return is_run(folder) and any(path.name not in first for path in folder.glob("[!.]*"))
 
 
+def _seen_by(folder: Path) -> np.ndarray:
+    from art_s2o.runs.splits import Seen  # which needs this module
+
+    return Seen.of(Run.open(folder)).all
+
+
 def load_model(run_dir: store.StrPath, weights: str = "best") -> nn.Module:
     """A run's model on the CPU and in eval mode: raw input in, logits out.
 
@@ -188,6 +196,7 @@ def load_model(run_dir: store.StrPath, weights: str = "best") -> nn.Module:
     run = Run.open(run_dir)
     model = run.build_model()
     path = run.weights(weights)
+    vars(model)["seen_samples"] = partial(_seen_by, run.folder.resolve())  # for evaluate
     try:
         return load_weights(model, path).eval()
     except ValueError as error:

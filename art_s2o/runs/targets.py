@@ -84,15 +84,11 @@ def select(
             raise
         seen, chosen.own = [], bool(offered.benchmark) and offered.own
         chosen.notes.append("it is unknown whether the run has seen any of these samples")
-    for identities in [] if whole else seen:
-        if (unseen := draws.where(chosen.samples, ~draws.among(chosen.samples, identities))) is None:
-            raise ValueError(
-                f"the run trained or validated on all {len(samples):,} of these samples, so none is left to test on. "
-                "Give other --data, or add --score-training-data to score them on purpose"
-            )
-        chosen.samples, chosen.left_out = unseen, len(samples) - len(unseen)
-    if chosen.left_out:
-        chosen.notes.append(f"{chosen.left_out:,} samples that the run trained or validated on are left out")
+    if seen and not whole:
+        cure = "Give other --data, or add --score-training-data to score them on purpose"
+        chosen.samples = draws.without(samples, np.concatenate(seen), cure)
+        chosen.left_out = len(samples) - len(chosen.samples)
+        chosen.notes += draws.left_out(chosen.left_out)
     chosen.samples = chosen.samples.first(count) if offered.benchmark else draws.fair_draw(chosen.samples, count)
     if seen:
         chosen.overlap = int(draws.among(chosen.samples, np.concatenate(seen)).sum())

@@ -50,6 +50,7 @@ def run_benchmark(name, words, patch):
         "fast_suite": "--samples 4 --models pgd masked",
         "fast_paths": "--recipes digits --arithmetic TF32",
         "feed": "--files 20 --rounds 1 --threads 1",
+        "identities": "--files 20",
         "muon": "--rounds 1",
         "precision": "--seeds 0",
         "speed": "--rounds 1 --threads 1 --models small_cnn",
