@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, cnn, command, same_weights
+from helpers import Wrapped, blobs, cnn, command, same_weights
 from PIL import Image
 from torch.utils import data as loading
 
@@ -222,3 +222,13 @@ def test_nothing_else_is_dropped_or_unpickled(tmp_path):
         with pytest.raises(ValueError, match=message):
             load_weights(cnn(), tmp_path / "w.pt")
     assert not (tmp_path / "trap").exists()
+
+
+def test_a_model_that_normalises_itself_does_not_do_it_twice(tmp_path):
+    torch.save({"model": under("net.", WEIGHTS), "mean": [0.4], "std": [0.2]}, path := tmp_path / "w.pt")
+    model = Wrapped(cnn())
+    model.mean, model.std = torch.tensor([0.4]), torch.tensor([0.2])
+    assert load_weights(model, path, adopt=True) is model
+    model.mean = torch.tensor([0.5])
+    with pytest.raises(ValueError, match="inside the model"):
+        load_weights(model, path, adopt=True)

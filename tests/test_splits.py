@@ -24,7 +24,7 @@ from art_s2o.data.sources import open_split
 from art_s2o.runs.folder import Run
 from art_s2o.runs.splits import used_by
 from art_s2o.runs.targets import open_target, run_target
-from art_s2o.runs.train import train
+from art_s2o.runs.train import plan, train
 
 PIXELS = np.random.default_rng(0).integers(256, size=(160, 8, 8, 3), dtype=np.uint8)
 NUMBERS = {image.tobytes(): number for number, image in enumerate(PIXELS)}
@@ -202,3 +202,10 @@ def test_a_run_of_format_1_keeps_its_split_until_its_data_change(name, tmp_path)
     else:
         np.savez(data, **{key: array[::-1] for key, array in np.load(data).items()})
     assert "Put them back as they were" in command(f"evaluate {folder}", fails=True)
+
+
+def test_a_test_set_that_repeats_the_training_set_is_named_before_training(tiny, tmp_path):
+    save(tmp_path / "photos/train", range(40))
+    save(tmp_path / "photos/test", range(35, 45))
+    with pytest.warns(UserWarning, match="5 of the 10 test samples"):
+        plan(tiny(data=str(tmp_path / "photos")), torch.device("cpu"))

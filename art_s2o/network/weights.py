@@ -77,7 +77,7 @@ def _alike(first: Statistics, second: Statistics) -> bool:
     return all((len(a) == len(b) or 1 in (len(a), len(b))) and torch.allclose(a, b, atol=1e-6) for a, b in pairs)
 
 
-def _normaliser(rest: Mapping[str, Any], path: Path) -> tuple[Statistics | None, list[str]]:
+def _normaliser(rest: Mapping[str, Any], path: store.StrPath) -> tuple[Statistics | None, list[str]]:
     """The input's mean and std among what is no part of the network, and the names that they have."""
     means, stds = ({m[1] or "": m[0] for m in map(kind.fullmatch, rest) if m} for kind in _STATISTICS)
     pairs = [(name, stds[stem]) for stem, name in means.items() if stem in stds]
@@ -92,6 +92,20 @@ def _normaliser(rest: Mapping[str, Any], path: Path) -> tuple[Statistics | None,
             "Load it into a model of your own that has these parts"
         )
     return (found[0] if pairs else None), [name for pair in pairs for name in pair]
+
+
+def _normalises_itself(net: nn.Module, statistics: Statistics, path: store.StrPath) -> bool:
+    """Many networks keep a mean and std as attributes that are not saved. Twice would be as wrong as never."""
+    own = {
+        f"{place}.{name}": value
+        for place, module in net.named_modules()
+        for name, value in (vars(module) | module._buffers).items()
+        if isinstance(value, Tensor | list | tuple)
+    }
+    found = _normaliser(own, "the model")[0]
+    if found is not None and not _alike(found, statistics):
+        raise ValueError(f"{path} has another mean and std than those inside the model; build it with the file's")
+    return found is not None
 
 
 def _read(net: nn.Module, source: store.StrPath) -> tuple[Weights, Statistics | None]:
@@ -125,13 +139,14 @@ def load_weights(model: nn.Module, path: store.StrPath, *, adopt: bool = False) 
     """
     net, mean, std = split_normalization(model)
     weights, statistics = _read(net, path)
-    if statistics is not None and not _alike(statistics, (mean, std)):
+    if statistics is not None and not _alike(statistics, (mean, std)) and not _normalises_itself(net, statistics, path):
         mean, std = (part.flatten() for part in statistics)
         if not adopt:
             raise ValueError(
                 f"{path} normalises its input with mean {mean.numpy()} and std {std.numpy()}, and this model does not. "
                 "Give it these (mean and std, or art_s2o.network.Normalized)"
             )
+        warnings.warn(f"the input is normalised as {path} says: mean {mean.numpy()}, std {std.numpy()}", stacklevel=2)
         model = Normalized(net, mean, std).train(model.training)
     try:
         net.load_state_dict(weights)

@@ -48,7 +48,7 @@ def _code(recipe: Recipe) -> dict[str, str]:
     return {name.strip(): code_of(name.strip()) for name in names if ":" in name}
 
 
-def _open_data(recipe: Recipe, folder: Path, begun: Run | None) -> tuple[Run, Samples, Samples | None]:
+def _open_data(recipe: Recipe, folder: Path, begun: Run | None) -> tuple[Run, Samples, Samples | None, Samples | None]:
     shape = None if recipe.image_size is None else (3, recipe.image_size, recipe.image_size)
     source = Source(str(recipe.data), shape)
     samples = source.split("train")
@@ -68,12 +68,13 @@ def _open_data(recipe: Recipe, folder: Path, begun: Run | None) -> tuple[Run, Sa
         if extra.num_classes > num_classes:
             raise ValueError(f"the extra data have {extra.num_classes} classes, and the training data {num_classes}")
     data |= {"fingerprint": [part.fingerprint() for part in (samples, extra) if part], "test_fingerprint": None}
+    test = None
     if begun is not None:
         data["test_fingerprint"] = begun.data["test_fingerprint"]
     elif not source.benchmark:
         with suppress(ValueError):  # the test set may come later, and evaluating names its faults
-            data["test_fingerprint"] = source.split("test").fingerprint()
-    return run, samples, extra
+            data["test_fingerprint"] = (test := source.split("test")).fingerprint()
+    return run, samples, extra, test
 
 
 def _first_weights(run: Run, parent: Run | None) -> nn.Module:
@@ -118,7 +119,7 @@ def start(recipe: Recipe, folder: Path | None) -> Start:
     recipe = _resolve(recipe, begun)
     if begun is not None and begun.split_by_place:
         return _in_first_format(recipe, begun)
-    run, samples, extra = _open_data(recipe, folder or Path(), begun)
+    run, samples, extra, test = _open_data(recipe, folder or Path(), begun)
     model = _model(run, begun)
     if begun is not None and begun.data == run.data:
         try:
@@ -137,4 +138,11 @@ def start(recipe: Recipe, folder: Path | None) -> Start:
             "there is no validation: every sample is among the extra data, or the first weights were trained on it",
             stacklevel=2,
         )
-    return Start(run, model, training, validation, extra, before.followed_by([training, extra], validation))
+    seen = before.followed_by([training, extra], validation)
+    if test is not None and (count := int(draws.among(test, seen.all).sum())):
+        warnings.warn(
+            f"{count:,} of the {len(test):,} test samples are among those that this run or its first weights learn "
+            "from, so evaluate will leave them out",
+            stacklevel=2,
+        )
+    return Start(run, model, training, validation, extra, seen)
