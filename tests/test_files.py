@@ -232,3 +232,8 @@ def test_a_model_that_normalises_itself_does_not_do_it_twice(tmp_path):
     model.mean = torch.tensor([0.5])
     with pytest.raises(ValueError, match="inside the model"):
         load_weights(model, path, adopt=True)
+
+
+def test_arrays_beside_the_images_are_not_taken_for_the_data(tmp_path):
+    np.savez(tmp_path / "test_features.npz", x=np.ones((9, 4)), y=np.arange(9))
+    assert len(open_split(layout(tmp_path, train=3, test=1), "test")[0]) == 2

@@ -209,3 +209,9 @@ def test_a_test_set_that_repeats_the_training_set_is_named_before_training(tiny,
     save(tmp_path / "photos/test", range(35, 45))
     with pytest.warns(UserWarning, match="5 of the 10 test samples"):
         plan(tiny(data=str(tmp_path / "photos")), torch.device("cpu"))
+
+
+def test_a_class_that_is_new_to_the_first_weights_is_not_all_held_out():
+    samples = Samples(PIXELS, np.repeat([0, 1], [140, 20]))
+    held = draws.hold_out(samples, 5, avoid=samples.identities[:140])
+    assert samples.y[held].tolist() == [1] * 4

@@ -61,6 +61,7 @@ def hold_out(samples: Samples, one_in: int, most: int | None = None, avoid: np.n
     distinct, group = np.unique(ids, return_inverse=True)
     lowest = np.full(len(distinct), labels.max())
     np.minimum.at(lowest, group, labels)  # copies may disagree
-    free = np.arange(len(distinct)) if avoid is None else np.setdiff1d(group, group[among(samples, avoid)])
-    count = len(distinct) // one_in if most is None else min(most, len(distinct) // one_in)
-    return np.isin(group, free[_queue(distinct[free], lowest[free])[:count]])
+    held = _queue(distinct, lowest)[: len(distinct) // one_in]
+    if avoid is not None:  # none takes their place, or a class that is new to them could be held out whole
+        held = held[~np.isin(held, group[among(samples, avoid)])]
+    return np.isin(group, held[:most])

@@ -49,6 +49,8 @@ def _choose(place: Path, roles: dict[str, str | None]) -> dict[str, str]:
 
 def split_files(folder: Path) -> dict[str, Path]:
     names = [path.name for path in folder.iterdir() if path.suffix.lower() == ".npz" and visible(path.name)]
+    if not {"train.npz", "test.npz"} & set(map(str.lower, names)) and _has_classes(folder):
+        return {}  # such as features saved beside the images
     roles = {name: _role(name) for name in names}
     plain = {name: role for name, role in roles.items() if len(_words(name)) == 2}  # test.npz before test_noisy.npz
     roles = {name: role for name, role in roles.items() if name in plain or role not in plain.values()}

@@ -19,9 +19,10 @@ _WITNESSED_CLASSES = 10
 
 def spelled_out(value: Any, depth: int = 4) -> str:
     """A plain value as text that is the same in every process; of anything else, only its name."""
-    if isinstance(value, Tensor | np.ndarray):
-        values = value.detach().cpu().double().numpy() if isinstance(value, Tensor) else value
-        return hashlib.sha256(values.tobytes()).hexdigest()
+    if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_quantized or value.is_meta):
+        value = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).hexdigest()
     if isinstance(value, list | tuple) and depth:
         return f"[{', '.join(spelled_out(part, depth - 1) for part in value)}]"
     if isinstance(value, dict):

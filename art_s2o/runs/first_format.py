@@ -69,7 +69,8 @@ def require(run: Run, *places: str | None, part: int = 0) -> tuple[Samples, Samp
     raise ValueError(
         f"{run.folder} is a run of format 1, which knows its samples by their place, and its data at {places[-1]} "
         "have changed or gone. Put them back as they were, or train anew. To evaluate on data that you know it has "
-        "never seen, give these with --data and add --score-training-data"
+        "never seen, give these with --data and add --score-training-data; to start from its weights, copy "
+        "them out of the run"
     )
 
 

@@ -135,7 +135,7 @@ def start(recipe: Recipe, folder: Path | None) -> Start:
     training, validation = split(samples, recipe, trained)
     if validation is None and split(samples, recipe)[1] is not None:
         warnings.warn(
-            "there is no validation: every sample is among the extra data, or the first weights were trained on it",
+            "there is no validation: its samples are among the extra data, or the first weights were trained on them",
             stacklevel=2,
         )
     seen = before.followed_by([training, extra], validation)

@@ -1,6 +1,9 @@
-"""Shortcuts that only a CPU needs: batches in pieces, and attention without the fused kernel."""
+"""Shortcuts that only a CPU needs: batches in pieces, attention without the fused kernel, and a heap that stays."""
 
+import ctypes
 import math
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +18,7 @@ from art_s2o.network import Forward
 MOST_TOKENS = 640  # beyond it, the attention matrices outweigh the memory that bfloat16 saves
 _PIECE_BYTES = 2**23
 _SMALLEST_PIECE = 8
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_FROM_HEAP = -1, -3, 2**25
 
 
 def in_pieces(activation: int) -> Gradient:
@@ -40,3 +44,22 @@ def unfused_attention() -> Iterator[None]:
             yield
     finally:
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
+
+
+@contextmanager
+def kept_heap() -> Iterator[None]:
+    """glibc returns each update's activations to the system, and mapping them anew costs a tenth of the next.
+
+    Its limits cannot be read, so afterwards they stand where they rise to by themselves. A user's own are left alone.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    set_limit = ctypes.CDLL(None).mallopt
+    set_limit(_MMAP_THRESHOLD, _MOST_FROM_HEAP)
+    set_limit(_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        set_limit(_TRIM_THRESHOLD, 2 * _MOST_FROM_HEAP)

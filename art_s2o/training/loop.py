@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -25,7 +25,7 @@ from art_s2o.network import autocast, training
 from art_s2o.randomness import derive, reseed, resolve_seed, seeded
 from art_s2o.settings import Training
 from art_s2o.threat import ThreatModel
-from art_s2o.training import monitor
+from art_s2o.training import cpu, monitor
 from art_s2o.training.objectives import Objective, create_objective
 from art_s2o.training.schedule import Schedule
 from art_s2o.training.update import Update
@@ -167,7 +167,8 @@ class Loop:
             mininterval=1,
             smoothing=0.05,
         )
-        with bar, seeded(self.seed), training(self.model):
+        keep_heap = self.settings.shortcuts and hardware.describe(self.update.device).is_host
+        with bar, seeded(self.seed), training(self.model), cpu.kept_heap() if keep_heap else nullcontext():
             while len(progress.history) < last_epoch and not progress.stopped:
                 bar.set_description(f"epoch {len(progress.history) + 1}/{last_epoch}", refresh=False)
                 restore = self.update.snapshot()
