@@ -134,6 +134,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--models", nargs="+", choices=SIZES["cuda"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--duel", choices=CONTESTANTS, help="only this one and ours: quicker turns, less drift")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     torch.backends.cudnn.benchmark = True
@@ -142,10 +143,13 @@ def main() -> None:
     for name in options.models or SIZES[device.type]:
         if name not in SIZES[device.type]:
             parser.error(f"{name} is timed on a GPU only")
-        more_rows, more_ratios = contest(name, SIZES[device.type][name], options.rounds, device)
+        size = SIZES[device.type][name]
+        size = size._replace(contestants=("PGD + S²O", options.duel)) if options.duel else size
+        more_rows, more_ratios = contest(name, size, options.rounds, device)
         rows, ratios = rows + more_rows, ratios + more_ratios
-    common.publish(options.results / f"speed_{device.type}.json", rows, device)
-    common.publish(options.results / f"speed_{device.type}_ratios.json", ratios, device)
+    stem = f"{'duel' if options.duel else 'speed'}_{device.type}"
+    common.publish(options.results / f"{stem}.json", rows, device)
+    common.publish(options.results / f"{stem}_ratios.json", ratios, device)
 
 
 if __name__ == "__main__":

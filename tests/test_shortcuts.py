@@ -1,7 +1,10 @@
 """Each shortcut of training against the plain path."""
 
 import copy
+import os
+import platform
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -196,3 +199,14 @@ def test_a_rounded_convolution_agrees_with_float64_and_follows_its_weights(side,
             assert (rough - right).norm() < 0.01 * right.norm()
     assert list(quick._weights) == [tiled]
     assert torch.equal(quick(x), layer(x))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the limits are glibc's")
+@pytest.mark.parametrize(("variable", "limits"), [("OTHER", [2**25, 2**31 - 1, 2**26]), ("MALLOC_TRIM_THRESHOLD_", [])])
+def test_the_heap_is_kept_for_one_block_unless_the_user_tunes_it(variable, limits, monkeypatch):
+    library = mock.Mock()
+    monkeypatch.setattr(os, "environ", {variable: "1"})
+    monkeypatch.setattr(cpu.ctypes, "CDLL", lambda _: library)
+    with pytest.raises(KeyError), cpu.kept_heap():
+        raise KeyError
+    assert [call.args[1] for call in library.mallopt.call_args_list] == limits

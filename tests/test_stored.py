@@ -1,4 +1,4 @@
-"""Files of format version 1, as users have them. They are never regenerated."""
+"""Files of each format version, as users have them. They are never regenerated."""
 
 import json
 import shutil
@@ -9,7 +9,9 @@ import pytest
 from art_s2o import Report, evaluate, load_model
 from art_s2o.cli import main
 from art_s2o.data.sources import open_split
+from art_s2o.recipes import load_recipe
 from art_s2o.runs.folder import Run
+from art_s2o.runs.targets import Selection, run_target, select
 from art_s2o.runs.train import train
 from art_s2o.search import SearchResult
 from art_s2o.statistics import WeightStatistics
@@ -41,3 +43,15 @@ def test_the_run_exports_and_resumes(tmp_path):
     after = train(run.recipe.model_copy(update={"amp": None, "compile": None}), run.folder, progress=False).history()
     assert Run.open(run.folder).recipe == run.recipe
     assert (len(before), len(after), after[:2]) == (2, 3, before)
+
+
+def test_a_run_of_format_2_knows_its_samples_and_resumes(tmp_path):
+    stored = STORED.parent
+    folder, data = shutil.copytree(stored / "v2/run", tmp_path / "run"), str(stored / "v1-own-data/photos")
+    (report,) = map(Report.load, folder.glob("reports/*.json"))
+    assert report.is_on(load_model(folder))
+    target = run_target(folder, data=data)
+    assert (target.selection.own, target.samples.y.tolist()) == (True, report.labels.tolist())
+    with pytest.raises(ValueError, match="none is left"):
+        select(Selection(open_split(data, "train")[0]), [Run.open(folder)])
+    assert len(train(load_recipe(folder, data=data), folder, progress=False).history()) == 2
