@@ -210,3 +210,11 @@ def test_the_heap_is_kept_for_one_block_unless_the_user_tunes_it(variable, limit
     with pytest.raises(KeyError), cpu.kept_heap():
         raise KeyError
     assert [call.args[1] for call in library.mallopt.call_args_list] == limits
+
+
+@pytest.mark.parametrize("variant", ["centre", "log_determinant", "output_factor"])
+def test_each_variant_of_laplace_trains_in_bfloat16(variant):
+    options = {"eps": 0.05, "max_iter": 1, "amp": True, "laplace": {variant: True}}
+    trainer = AdversarialTrainerS2O(classifier_for(cnn()), **options)
+    trainer.fit(*blobs(32), nb_epochs=1, verbose=False)
+    assert 0 < abs(trainer.history[0]["s2o"]) < 1e3

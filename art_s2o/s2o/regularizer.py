@@ -140,7 +140,9 @@ class S2ORegularizer:
             ]
             if self.variant.output_factor:
                 head = self._net.get_submodule(self.layers[-1])
-                outputs = [laplace.output_penalty(head(x), self.variant.damping) for x in recorded[self.layers[-1]]]
+                dtype = next(head.parameters()).dtype  # what was recorded under autocast is narrower
+                logits = [head(x.to(dtype)) for x in recorded[self.layers[-1]]]
+                outputs = [laplace.output_penalty(z, self.variant.damping) for z in logits]
                 return torch.stack(terms).mean() + torch.stack(outputs).mean()
         return torch.stack(terms).mean()
 
