@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import blobs, classifier_for
+from helpers import blobs, classifier_for, cnn
 from torch import nn
 from torch.nn.functional import cross_entropy
 
