@@ -40,15 +40,16 @@ def evaluate_target(
     place = distributed.choose_device(device)
     distributed.join(place)
     others = {str(folder): load_model(folder) for folder in sources}
-    if fingerprint(target.model) in map(fingerprint, others.values()):
+    own, theirs = fingerprint(target.model), list(map(fingerprint, others.values()))
+    if own in theirs:
         raise ValueError("a black-box source must be trained separately, and one of these is the model itself")
     parts = [target.label, *attacks, target.threat.norm, format_radius(target.threat.eps), str(len(target.samples))]
-    parts += [f"from_{fingerprint(other)[:4]}" for other in others.values()]
+    parts += [f"from_{other[:4]}" for other in theirs]
     stem = re.sub(r"[^\w.+=-]+", "_", "-".join(parts))[:150]
     folder = target.folder if out is None else out.parent
     # An evaluation that finishes removes its own state, and must not take an unfinished one's with it.
-    settings = [list(attacks), target.threat.eps, sorted(options.items()), list(map(fingerprint, others.values()))]
-    key = tag(settings, fingerprint(target.model), target.samples.fingerprint(), examples is None)
+    settings = [list(attacks), target.threat.eps, sorted(options.items()), theirs]
+    key = tag(settings, own, target.samples.fingerprint(), examples is None)
     state = folder / f".{stem}-{key}.state"
     with store.locked(state, active=distributed.rank() == 0):
         report = evaluate_ensemble(

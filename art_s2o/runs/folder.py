@@ -95,14 +95,18 @@ class Run:
         return dataset_name(str(self.recipe.data))
 
     @property
+    def parent(self) -> "Run | None":
+        """The other run that it started from, if that is still there."""
+        run = run_of(self.recipe.init_weights)
+        return None if run is None or run.folder == self.folder.resolve() else run
+
+    @property
     def outside_data(self) -> list[str]:
         """What its weights owe to other data than its own: ``real`` or ``generated`` ones, or being ``pretrained``."""
         recipe = self.recipe
         extra = ["generated" if recipe.extra_generated else "real"] if recipe.extra_data else []
-        parent = (
-            run_of(recipe.init_weights) if self.split_by_place else None
-        )  # format 1 does not store what it inherits
-        inherited = self.inherited if parent is None or parent.folder == self.folder.resolve() else parent.outside_data
+        parent = self.parent if self.split_by_place else None  # format 1 does not store what it inherits
+        inherited = self.inherited if parent is None else parent.outside_data
         return sorted({*extra, *["pretrained"] * recipe.pretrained, *inherited})
 
     @property

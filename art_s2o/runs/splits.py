@@ -11,7 +11,7 @@ from art_s2o.data import draws
 from art_s2o.data.samples import Samples
 from art_s2o.data.sources import Source
 from art_s2o.runs import first_format
-from art_s2o.runs.folder import Run, run_of
+from art_s2o.runs.folder import Run
 from art_s2o.settings import Recipe
 
 _FILE = "samples.safetensors"
@@ -57,8 +57,7 @@ class Seen:
             recipe = run.recipe
             training, validation = first_format.split(first_format.require(run, moved, recipe.data)[0], recipe)
             extra = first_format.require(run, recipe.extra_data, part=1)[0] if recipe.extra_data else None
-            parent = run_of(recipe.init_weights)
-            before = cls() if parent is None or parent.folder == run.folder.resolve() else cls.of(parent, moved)
+            before = cls.of(parent, moved) if (parent := run.parent) else cls()
             return before.followed_by([training, extra], validation)
         try:
             return cls(**{name: ids.numpy() for name, ids in store.read_state(run.folder / _FILE).items()})
