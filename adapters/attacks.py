@@ -6,20 +6,22 @@ Each runs on the model that it is called with, preprocessing included, whatever 
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
-from art_s2o.adapters.classifier import is_a, move_classifier
+from art_s2o.adapters.classifier import Classifier, is_a, move_classifier
 from art_s2o.adapters.guard import Proxy, UnitBox, guarded, rebound
+from art_s2o.adapters.norms import norm_for
 from art_s2o.attacks import PGD, Attack
 from art_s2o.data.arrays import as_tensor
-from art_s2o.imports import import_extra
-from art_s2o.network import count_classes
+from art_s2o.network import Forward, count_classes
 from art_s2o.network.fingerprints import spelled_out
-from art_s2o.threat import ThreatModel
-from art_s2o.units import parse_radius
+from art_s2o.support.imports import import_extra
+from art_s2o.support.store import State
+from art_s2o.threat import Bounds, NormLike, ThreatModel, parse_radius
 
 _L2_TORCHATTACKS = {"PGDL2", "PGDRSL2", "CW", "DeepFool"}
 _NO_SETTINGS = {"model", "model_name", "device", "estimator", "summary_writer", "verbose", "supported_mode"}
@@ -27,11 +29,11 @@ _RECORD = "recorded_settings"
 _PLAIN_PGD = {"PGD", "PGDL2", "TPGD", "ProjectedGradientDescent", "ProjectedGradientDescentPyTorch"}
 
 
-def _is_torchattack(value: Any) -> bool:
+def _is_torchattack(value: object) -> bool:
     return is_a(value, "torchattacks", "Attack")
 
 
-def _is_art_attack(value: Any) -> bool:
+def _is_art_attack(value: object) -> bool:
     return is_a(value, "art", "EvasionAttack")
 
 
@@ -39,17 +41,17 @@ class Declared(NamedTuple):
     """What an attack object says of itself, in the units of the bounds. ``steps`` is set for plain PGD alone."""
 
     eps: float | None = None
-    norm: Any = None
+    norm: NormLike | None = None
     steps: int | None = None
     step_size: float | None = None
 
 
-def declared(attack: Any, bounds: Any) -> Declared:
+def declared(attack: Any, bounds: Bounds) -> Declared:
     name = type(attack).__name__
     if isinstance(attack, PGD):
-        return Declared(attack.threat.eps, attack.threat.norm)
+        return Declared(attack.threat.eps, attack.threat.norm.name)
     if _is_torchattack(attack):
-        low, high = ThreatModel(0, "Linf", bounds).extent
+        low, high = ThreatModel(0, bounds=bounds).extent
         unit = 1.0 if low >= 0 and high <= 1 else high - low
         if math.isinf(unit):
             raise ValueError("torchattacks works on input in a finite range; give finite bounds or use an ART attack")
@@ -65,10 +67,10 @@ def declared(attack: Any, bounds: Any) -> Declared:
     return Declared(eps, norm)
 
 
-def _plain(attack: Any) -> dict[str, Any]:
+def _plain(attack: object) -> State:
     """An attack object's settings as JSON holds them, with those of the attacks that it is made of."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> object:
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, list | tuple):
             return list(map(plain, value))
@@ -82,12 +84,12 @@ def _plain(attack: Any) -> dict[str, Any]:
     return {"class": type(attack).__name__} | own
 
 
-def recorded(attack: Attack, settings: dict[str, Any]) -> Attack:
+def recorded(attack: Attack, settings: State) -> Attack:
     vars(attack)[_RECORD] = settings
     return attack
 
 
-def settings_of(attack: Attack) -> dict[str, Any]:
+def settings_of(attack: Attack) -> State:
     """For a report. Those of a peer's attack are filled in when it is built, at its first call."""
     attack = getattr(attack, "__self__", attack)
     return _plain(attack) if isinstance(attack, PGD) else getattr(attack, "__dict__", {}).get(_RECORD, {})
@@ -102,44 +104,35 @@ def _refuse_targeted(attack: Any) -> None:
 
 
 def _run_torchattack(build: Callable[[Proxy, UnitBox, int], Any], threat: ThreatModel) -> Attack:
-    def run(model: Any, x: Tensor, y: Tensor) -> Tensor:
+    def run(model: Forward, x: Tensor, y: Tensor) -> Tensor:
         with guarded(model, x.device):
             box = UnitBox(threat, x)
             proxy = Proxy(model, x.device, box.decode)
             attack = build(proxy, box, count_classes(proxy, box.encode(x)))
             record.update(record or _plain(attack))
-            with rebound(
-                attack, _is_torchattack, lambda name, old: {"model": proxy, "device": x.device}.get(name, old)
-            ):
+            with rebound(attack, _is_torchattack, {"model": proxy, "device": x.device}.get):
                 return box.decode(attack(box.encode(x).clone(), y.long()).detach())
 
-    record: dict[str, Any] = {}
+    record: State = {}
     return recorded(run, record)
 
 
-def _run_art_attack(build: Callable[[Any, int], Any], threat: ThreatModel) -> Attack:
+def _run_art_attack(build: Callable[[Classifier, int], Any], threat: ThreatModel) -> Attack:
     from art.estimators.classification import PyTorchClassifier
 
-    def run(model: Any, x: Tensor, y: Tensor) -> Tensor:
+    def run(model: Forward, x: Tensor, y: Tensor) -> Tensor:
         with guarded(model, x.device):
             proxy = Proxy(model, x.device)
             classes = count_classes(proxy, x)
+            clipped = math.isfinite(sum(threat.extent)) and (threat.low < threat.high).all()
+            options = {"clip_values": threat.bounds if clipped else None, "device_type": "gpu" if x.is_cuda else "cpu"}
 
-            def classifier(loss: Any) -> Any:
-                built = PyTorchClassifier(
-                    proxy,
-                    nn.CrossEntropyLoss() if loss is None else loss,
-                    tuple(x.shape[1:]),
-                    classes,
-                    clip_values=threat.bounds
-                    if math.isfinite(sum(threat.extent)) and (threat.low < threat.high).all()
-                    else None,
-                    device_type="gpu" if x.is_cuda else "cpu",
-                )
+            def classifier(loss: nn.Module | None) -> PyTorchClassifier:
+                built = PyTorchClassifier(proxy, loss or nn.CrossEntropyLoss(), tuple(x.shape[1:]), classes, **options)
                 move_classifier(built, x.device)
                 return built
 
-            def replace(_: str, old: Any) -> Any:  # some attacks keep a classifier with a loss of their own
+            def replace(_: str, old: object) -> object:  # some attacks keep a classifier with a loss of their own
                 return classifier(getattr(old, "_loss", None)) if is_a(old, "art", "BaseEstimator") else old
 
             attack = build(classifier(None), len(x))
@@ -148,7 +141,7 @@ def _run_art_attack(build: Callable[[Any, int], Any], threat: ThreatModel) -> At
                 labels = np.eye(classes, dtype=np.float32)[y.cpu().numpy()]
                 return as_tensor(attack.generate(x.detach().contiguous().cpu().numpy().copy(), labels)).to(x)
 
-    record: dict[str, Any] = {}
+    record: State = {}
     return recorded(run, record)
 
 
@@ -169,38 +162,39 @@ def adapt(attack: Any, threat: ThreatModel) -> Attack:
     return attack
 
 
-def _arguments(cls: type, offered: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments(cls: type, offered: Mapping[str, object], options: Mapping[str, object]) -> State:
     parameters = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
     if unknown := set(options) - set(parameters):
         raise ValueError(f"{cls.__name__} has no option {min(unknown)!r}; it has {', '.join(list(parameters)[2:])}")
     return {name: value for name, value in offered.items() if name in parameters} | dict(options)
 
 
-def _find(module: Any, name: str) -> type:
+def _find(module: ModuleType, name: str) -> type:
     found = {key.lower(): value for key, value in vars(module).items() if isinstance(value, type)}
     if name.lower() not in found:
         raise ValueError(f"{module.__name__} has no attack {name!r}")
     return found[name.lower()]
 
 
-def from_torchattacks(name: str, threat: ThreatModel, options: Mapping[str, Any]) -> Attack:
+def from_torchattacks(name: str, threat: ThreatModel, options: Mapping[str, object]) -> Attack:
     """By class name. eps, the norm and the class count are filled in, and a step size that follows from eps."""
     cls = _find(import_extra("torchattacks", "torchattacks"), name)
+    norm = norm_for("torchattacks", threat)
     _arguments(cls, {}, options)
 
     def build(proxy: Proxy, box: UnitBox, classes: int) -> Any:
-        offered = {"eps": box.eps, "alpha": box.eps / 4, "norm": threat.norm, "n_classes": min(classes, 10)}
+        offered = {"eps": box.eps, "alpha": box.eps / 4, "norm": norm, "n_classes": min(classes, 10)}
         return cls(proxy, **_arguments(cls, offered, options))
 
     return _run_torchattack(build, threat)
 
 
-def from_art(name: str, threat: ThreatModel, options: Mapping[str, Any]) -> Attack:
+def from_art(name: str, threat: ThreatModel, options: Mapping[str, object]) -> Attack:
     """By class name, with the same settings filled in and the progress bar off."""
     from art.attacks import evasion
 
     cls = _find(evasion, name)
-    norm = np.inf if threat.norm == "Linf" else 2
+    norm = norm_for("ART", threat)
     offered = {"eps": threat.eps, "eps_step": threat.eps / 4, "norm": norm, "targeted": False, "verbose": False}
     _arguments(cls, {}, options)
     if options.get("targeted"):

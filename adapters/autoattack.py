@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import Tensor
 
 from art_s2o.adapters.guard import Proxy, UnitBox, guarded
+from art_s2o.adapters.norms import norm_for, why_not
+from art_s2o.network import Forward
 from art_s2o.threat import ThreatModel
 
 STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
@@ -16,25 +17,21 @@ _FEWEST_CLASSES = {"apgd-t": 4, "apgd-dlr": 3}
 _SMALLEST_SIDE = 6
 
 
-def obstacle(name: str, num_classes: int, shape: tuple[int, ...]) -> str | None:
+def obstacle(name: str, num_classes: int, shape: tuple[int, ...], threat: ThreatModel) -> str | None:
     """Why this attack cannot run on such a problem, if it cannot."""
     if num_classes < _FEWEST_CLASSES.get(name, 2):
         return f"{name} needs at least {_FEWEST_CLASSES[name]} classes"
     if name == "square" and (len(shape) != 3 or min(shape[1:]) < _SMALLEST_SIDE):
         return f"square needs CHW images of at least {_SMALLEST_SIDE} pixels a side"
-    return None
+    return why_not("AutoAttack", threat)
 
 
 def departures(num_classes: int, shape: tuple[int, ...], threat: ThreatModel) -> list[str]:
     """Each way in which the suite has to differ from the standard one on such a problem."""
-    reasons = [reason for name in STANDARD if (reason := obstacle(name, num_classes, shape))]
+    reasons = [reason for name in STANDARD if (reason := obstacle(name, num_classes, shape, threat))]
     if num_classes < 10:
         reasons.append(f"there are {num_classes - 1} target classes and not 9")
-    if (
-        threat.low.unique().numel() > 1
-        or threat.high.unique().numel() > 1
-        or not (threat.high - threat.low).isfinite().all()
-    ):
+    if not all(bound.unique().numel() == 1 and bound.isfinite().all() for bound in (threat.low, threat.high)):
         reasons.append("the bounds are not one finite range")
     return reasons
 
@@ -61,14 +58,13 @@ class Part:
         self.name, self.threat, self.num_classes, self.seed = name, threat, num_classes, seed
         self.warnings: list[str] = []
 
-    def __call__(self, model: Any, x: Tensor, y: Tensor) -> Tensor:
+    def __call__(self, model: Forward, x: Tensor, y: Tensor) -> Tensor:
         from pyautoattack import AutoAttack
 
         box = UnitBox(self.threat, x)
         proxy = Proxy(model, x.device, box.decode)
-        suite = AutoAttack(
-            proxy, norm=self.threat.norm, eps=box.eps, version="standard", seed=self.seed, device=x.device
-        )
+        norm = norm_for("AutoAttack", self.threat)
+        suite = AutoAttack(proxy, norm=norm, eps=box.eps, version="standard", seed=self.seed, device=x.device)
         suite.attacks_to_run = [self.name]
         suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = min(9, self.num_classes - 1)
         with guarded(model, x.device), _collecting(self.warnings):

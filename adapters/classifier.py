@@ -1,7 +1,7 @@
 """An ART ``PyTorchClassifier`` as a module that takes raw input, and its data generators as loaders."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from art_s2o.data.batches import Loader
 from art_s2o.network import Normalized, unwrap
-from art_s2o.threat import as_floats
+from art_s2o.threat import Bounds, as_floats
+
+Classifier = Any  # ART's PyTorchClassifier, which is slow to import and has no type information
+Model = nn.Module | Classifier
 
 
-def is_a(value: Any, package: str, name: str) -> bool:
+def is_a(value: object, package: str, name: str) -> bool:
     """``isinstance`` for a peer's class, without importing the peer."""
     return any(cls.__name__ == name and cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)
 
@@ -26,7 +30,7 @@ class Defended(nn.Module):
         self.net, self.defence = net, defence
 
     @property
-    def defence_settings(self) -> dict[str, Any]:
+    def defence_settings(self) -> dict[str, object]:
         """What enters the model's fingerprint."""
         own = {name: value for name, value in sorted(vars(self.defence).items()) if "device" not in name}
         return {"defence": type(self.defence).__name__} | own
@@ -34,7 +38,7 @@ class Defended(nn.Module):
     def extra_repr(self) -> str:
         return str(self.defence_settings)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> object:
         if self.defence.apply_fit if self.training else self.defence.apply_predict:
             x = self.defence.forward(x.contiguous(), None)[0]
         return self.net(x)
@@ -49,16 +53,14 @@ def _normalized(net: nn.Module, operation: Any, shape: tuple[int, ...]) -> nn.Mo
     return Normalized(net, mean, std, per_channel=False)
 
 
-def classifier_module(classifier: Any) -> nn.Module:
+def classifier_module(classifier: Classifier) -> nn.Module:
     """The classifier's own module, behind its preprocessing."""
     if classifier.postprocessing_defences:
         name = type(classifier.postprocessing_defences[0]).__name__
         raise ValueError(f"the postprocessing defence {name} cannot be differentiated through; remove it")
     model = unwrap(classifier.model)
     for operation in reversed(classifier.preprocessing_operations):
-        scales = is_a(operation, "art", "StandardisationMeanStd") or is_a(
-            operation, "art", "StandardisationMeanStdPyTorch"
-        )
+        scales = any(is_a(operation, "art", f"StandardisationMeanStd{kind}") for kind in ("", "PyTorch"))
         if scales and operation.apply_fit and operation.apply_predict:
             wrapper = _normalized(model, operation, tuple(classifier.input_shape))
         elif is_a(operation, "art", "PreprocessorPyTorch"):
@@ -74,7 +76,7 @@ def classifier_module(classifier: Any) -> nn.Module:
     return model
 
 
-def move_classifier(classifier: Any, device: torch.device) -> None:
+def move_classifier(classifier: Classifier, device: torch.device) -> None:
     """Move the model and all that ART keeps beside it. ART picks its device once, and has no way to change it."""
     classifier._model.to(device)
     if isinstance(classifier.loss, nn.Module):
@@ -86,11 +88,11 @@ def move_classifier(classifier: Any, device: torch.device) -> None:
             part._device = device
 
 
-def as_module(model: Any) -> nn.Module:
+def as_module(model: Model) -> nn.Module:
     return classifier_module(model) if is_a(model, "art", "PyTorchClassifier") else unwrap(model)
 
 
-def bounds_of(model: Any, bounds: Any) -> Any:
+def bounds_of(model: Classifier, bounds: Bounds | None) -> Bounds:
     """A classifier's ``clip_values``; else ``bounds``, which for a plain module default to [0, 1]."""
     if not is_a(model, "art", "PyTorchClassifier"):
         return (0, 1) if bounds is None else bounds
@@ -106,20 +108,24 @@ def bounds_of(model: Any, bounds: Any) -> Any:
     return model.clip_values
 
 
-def as_loader(generator: Any) -> tuple[Callable[[], Iterable[Any]], int | None, Any]:
-    """How to open one epoch of an ART generator or any loader, how many batches it has, and its sampler."""
+def _length(value: object) -> int | None:
+    try:
+        return len(value)  # type: ignore[arg-type]
+    except TypeError:  # a loader over a stream has the method, and no length
+        return None
+
+
+def as_loader(generator: Any) -> Loader:
+    """From an ART generator or any iterable of batches."""
     if is_a(generator, "art", "DataGenerator"):
         if not isinstance(generator.iterator, DataLoader):
             if generator.size is None:
                 raise ValueError("the generator has no size, so the length of an epoch is unknown; give it one")
             batches = generator.size / generator.batch_size
             count = max(1, math.floor(batches)) if getattr(generator, "drop_remainder", False) else math.ceil(batches)
-            return lambda: (generator.get_batch() for _ in range(count)), count, None
+            return Loader(lambda: (generator.get_batch() for _ in range(count)), count, generator.size)
         generator = generator.iterator
     if not isinstance(generator, Iterable):
         raise ValueError(f"expected an ART DataGenerator or a DataLoader, not {type(generator).__name__}")
-    try:
-        length = len(generator)  # type: ignore[arg-type]
-    except TypeError:
-        length = None
-    return lambda: generator, length, getattr(generator, "sampler", None)
+    samples = _length(getattr(generator, "dataset", None))
+    return Loader(lambda: generator, _length(generator), samples, getattr(generator, "sampler", None))

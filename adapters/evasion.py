@@ -1,5 +1,6 @@
 """Our attacks as ART sees them."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,6 +12,7 @@ from art_s2o.adapters.classifier import as_module, bounds_of
 from art_s2o.attacks import PGD, Attack
 from art_s2o.data.arrays import as_labels, as_tensor
 from art_s2o.network import as_logits, frozen
+from art_s2o.threat import Bounds, NormLike
 
 
 class EvasionAttackS2O(EvasionAttack):
@@ -18,6 +20,7 @@ class EvasionAttackS2O(EvasionAttack):
 
     Args:
         attack: ``PGD``, ``FGSM``, ``BIM``, ``MIFGSM`` or ``MarginPGD`` of :mod:`art_s2o.attacks`, not yet built.
+        eps: The radius, in the units of ``clip_values``.
         **options: Its further arguments. The bounds are the classifier's ``clip_values``.
     """
 
@@ -27,13 +30,13 @@ class EvasionAttackS2O(EvasionAttack):
     def __init__(
         self,
         estimator: PyTorchClassifier,
-        attack: Any = PGD,
+        attack: Callable[..., PGD] = PGD,
         *,
         eps: float | str,
-        norm: Any = np.inf,
+        norm: NormLike = np.inf,
         targeted: bool = False,
         batch_size: int = 256,
-        bounds: Any = None,
+        bounds: Bounds | None = None,
         **options: Any,
     ) -> None:
         super().__init__(estimator=estimator)
@@ -45,8 +48,8 @@ class EvasionAttackS2O(EvasionAttack):
         """ART calls this after ``set_params``."""
         self._run: Attack = self._build(self.eps, norm=self.norm, targeted=self.targeted, **self._options)
 
-    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
-        """Without ``y``, an untargeted attack moves away from the model's own predictions, as ART's do."""
+    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: object) -> np.ndarray:
+        """Examples like ``x``. Without ``y``, an untargeted attack leaves the model's own answers, as ART's do."""
         if kwargs:
             raise ValueError(f"generate does not support {min(kwargs)!r}")
         if y is None and self.targeted:

@@ -3,13 +3,12 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from art_s2o.network import Forward, as_logits, frozen
-from art_s2o.randomness import resolve_seed, seeded
+from art_s2o.support.randomness import resolve_seed, seeded
 from art_s2o.threat import ThreatModel
 
 
@@ -57,7 +56,7 @@ class UnitBox:
 
 
 @contextmanager
-def guarded(model: Any, device: torch.device) -> Iterator[None]:
+def guarded(model: Forward, device: torch.device) -> Iterator[None]:
     """Freeze the model, leave autocast, and undo the peer's reseeding and its removal of a debugger's trace."""
     trace = sys.gettrace()
     with frozen(model) if isinstance(model, nn.Module) else nullcontext(), torch.enable_grad():
@@ -69,9 +68,11 @@ def guarded(model: Any, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def rebound(attack: Any, is_attack: Callable[[Any], bool], replace: Callable[[str, Any], Any]) -> Iterator[None]:
+def rebound(
+    attack: object, is_attack: Callable[[object], bool], replace: Callable[[str, object], object]
+) -> Iterator[None]:
     """For one block, set each attribute of the attack and of the attacks inside it to ``replace(name, value)``."""
-    originals: list[tuple[Any, str, Any]] = []
+    originals: list[tuple[object, str, object]] = []
     pending, seen = [attack], set()
     try:
         while pending:

@@ -10,16 +10,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from art_s2o.imports import import_extra
-from art_s2o.store import StrPath
-from art_s2o.units import parse_norm
+from art_s2o.support.imports import import_extra
+from art_s2o.support.store import StrPath
+from art_s2o.threat import NormLike, find_norm
 
 
 def _is_missing(name: str) -> bool:
     return name not in sys.modules and importlib.util.find_spec(name) is None
 
 
-def _supply(name: str, **members: Any) -> None:
+def _supply(name: str, **members: object) -> None:
     sys.modules[name] = ModuleType(name)
     vars(sys.modules[name]).update(members)
 
@@ -34,7 +34,7 @@ def _upstream_autoattack() -> type:
     class AutoAttack(pyautoattack.AutoAttack):
         """pyautoattack with the signatures of the ``autoattack`` package, which is not on PyPI."""
 
-        def __init__(self, model: nn.Module, *, log_path: str | None = None, **options: Any) -> None:
+        def __init__(self, model: nn.Module, *, log_path: str | None = None, **options: object) -> None:
             super().__init__(model, **options)
 
         def run_standard_evaluation(
@@ -47,8 +47,8 @@ def _upstream_autoattack() -> type:
     return AutoAttack
 
 
-def import_robustbench() -> Any:
-    """Import robustbench, first supplying the two modules that it needs and does not bring."""
+def import_robustbench() -> ModuleType:
+    """Give the robustbench package, imported after supplying the two modules that it needs and does not bring."""
     if not _is_missing("robustbench"):
         if _is_missing("pkg_resources"):
             _supply("pkg_resources", resource_filename=_resource_filename)
@@ -58,13 +58,13 @@ def import_robustbench() -> Any:
     return import_extra("robustbench", "robustbench")
 
 
-def _zoo(dataset: str, norm: Any) -> dict[str, Any]:
+def _zoo(dataset: str, norm: NormLike) -> dict[str, Any]:
     import_robustbench()
     from robustbench.model_zoo import model_dicts
     from robustbench.model_zoo.enums import BenchmarkDataset, ThreatModel
 
     try:
-        return model_dicts[BenchmarkDataset(dataset)][ThreatModel(parse_norm(norm))]
+        return model_dicts[BenchmarkDataset(dataset)][ThreatModel(find_norm(norm).name)]
     except (KeyError, ValueError):
         raise ValueError(f"RobustBench has no zoo for {dataset} {norm}") from None
 
@@ -82,9 +82,12 @@ def register(folder: StrPath) -> list[str]:
     return [path.stem for path in entries]
 
 
-def load_zoo_model(name: str, model_dir: StrPath, dataset: str = "cifar10", norm: Any = "Linf") -> nn.Module:
-    """A zoo model from weights on the disk, ready for ``evaluate``. RobustBench itself would download missing ones."""
-    zoo, norm = _zoo(dataset, norm), parse_norm(norm)
+def load_zoo_model(name: str, model_dir: StrPath, dataset: str = "cifar10", norm: NormLike = "Linf") -> nn.Module:
+    """The zoo's model ``name``, ready for ``evaluate``, from ``model_dir/DATASET/NORM/NAME.pt``.
+
+    A missing file raises ``ValueError``, where RobustBench itself would download it.
+    """
+    zoo, norm = _zoo(dataset, norm), find_norm(norm).name
     if name not in zoo:
         raise ValueError(f"the {dataset} {norm} zoo has no model {name!r}; register(folder) adds exports to it")
     path, parts = Path(model_dir, dataset, norm, f"{name}.pt"), zoo[name]["gdrive_id"]

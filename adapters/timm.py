@@ -1,7 +1,6 @@
 """S²O, and optionally the attack, as a task for timm's ``train.py`` (timm 1.0.23 or later)."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from timm.task import ClassificationTask
@@ -15,9 +14,10 @@ from art_s2o.threat import as_floats
 
 
 class S2OTask(ClassificationTask):
-    """Use it where ``train.py`` builds its ``ClassificationTask``.
+    """timm's ``ClassificationTask`` with S²O in its loss. ``task(images, labels)`` gives ``output`` and ``loss``.
 
     Args:
+        form: With ``alpha`` and ``layers``, as in :class:`art_s2o.S2ORegularizer`.
         attack: One of :mod:`art_s2o.attacks`, with eps in pixel units, for adversarial training. Without one the
             task trains on the input as it comes.
         mean: What the loader subtracted (``data_config["mean"]``). The attack needs it to get back to pixels.
@@ -28,7 +28,7 @@ class S2OTask(ClassificationTask):
     def __init__(
         self,
         model: nn.Module,
-        criterion: Any = None,
+        criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
         *,
         form: str = "laplace",
         alpha: float | None = None,
@@ -36,7 +36,7 @@ class S2OTask(ClassificationTask):
         attack: PGD | None = None,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
-        **options: Any,
+        **options: object,
     ) -> None:
         super().__init__(model, criterion, **options)
         if attack is not None and (mean is None or std is None):
@@ -64,11 +64,11 @@ class S2OTask(ClassificationTask):
             result = super().forward(input, target)
         return result | {"loss": self.s2o(result["loss"], target)}
 
-    def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Any]:
+    def get_task_state(self, module: nn.Module | None = None, ema: bool = False) -> dict[str, Tensor]:
         return {} if ema else self.s2o.state_dict()
 
     def load_task_state(
-        self, state: dict[str, Any] | None, strict: bool = True, module: nn.Module | None = None, ema: bool = False
+        self, state: dict[str, Tensor] | None, strict: bool = True, module: nn.Module | None = None, ema: bool = False
     ) -> None:
         if state and not ema:
             self.s2o.load_state_dict(state)

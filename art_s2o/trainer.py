@@ -1,6 +1,5 @@
 """The training loop as an ART ``Trainer``."""
 
-import math
 import warnings
 from collections.abc import Sequence
 from itertools import takewhile
@@ -9,24 +8,29 @@ from typing import Any
 import numpy as np
 from art.defences.trainer import Trainer
 from art.estimators.classification import PyTorchClassifier
+from numpy.typing import ArrayLike
 from torch import nn
 
-from art_s2o import distributed
 from art_s2o.adapters.attacks import adapt, declared
 from art_s2o.adapters.classifier import as_loader, as_module, bounds_of, move_classifier
 from art_s2o.data.arrays import as_inputs
 from art_s2o.data.batches import Batches, LoadedBatches, ShuffledBatches
 from art_s2o.data.samples import Samples, collect
 from art_s2o.network import as_logits, frozen, unwrap
-from art_s2o.settings import Training
-from art_s2o.threat import ThreatModel
-from art_s2o.training import Callback, Loop
-from art_s2o.training.objectives import TRADES, create_objective
-from art_s2o.units import parse_norm, parse_radius
+from art_s2o.support import group, launch
+from art_s2o.threat import Bounds, NormLike, ThreatModel, find_norm, parse_radius, same_radius
+from art_s2o.training import Callback, Loop, Plugin
+from art_s2o.training.loop import Epoch
+from art_s2o.training.monitors import monitors
+from art_s2o.training.objectives import TRADES, Method, create_objective
+from art_s2o.training.schedule import Scheduler
+from art_s2o.training.settings import Training
 
 
 class AdversarialTrainerS2O(Trainer):
-    """Adversarial training with S²O. Optimiser, loss, preprocessing and ``clip_values`` are the classifier's.
+    """Adversarial training with S²O (Jin et al., 2022), as an ART ``Trainer``. It changes the classifier in place.
+
+    Optimiser, loss, preprocessing and ``clip_values`` are the classifier's.
 
     Args:
         attack: An attack of ART, torchattacks or ours, which supplies eps and the norm. TRADES reads only the
@@ -38,25 +42,29 @@ class AdversarialTrainerS2O(Trainer):
         method: pgd, trades, mart, avmixup, fast, nfgsm, clean, or an objective of your own.
         form: The form of S²O, ``"laplace"`` or ``"soft-label"``.
         alpha: S²O's strength, not a step size. 0 turns it off.
+        awp: Adversarial weight perturbation (Wu et al., 2020).
+        seed: Seed of everything random; it follows from torch's global state if not given.
         bounds: The valid input range, for a classifier without ``clip_values``.
-        **settings: Any other field of :class:`art_s2o.settings.Training`.
+        plugins: Subclasses of :class:`art_s2o.training.Plugin`, not yet built.
+        **settings: The plug-ins' settings, and any other of the loop's. ``art-s2o train --help`` describes them.
     """
 
     def __init__(
         self,
         classifier: PyTorchClassifier,
-        attack: Any = None,
+        attack: object = None,
         *,
         eps: float | str | None = None,
         eps_step: float | str | None = None,
         max_iter: int | None = None,
-        norm: Any = None,
-        method: Any = "pgd",
+        norm: NormLike | None = None,
+        method: Method = "pgd",
         form: str = "laplace",
         alpha: float | None = None,
         awp: bool = False,
         seed: int | None = None,
-        bounds: Any = None,
+        bounds: Bounds | None = None,
+        plugins: Sequence[str | type[Plugin]] | type[Plugin] = (),
         **settings: Any,
     ) -> None:
         if not isinstance(classifier, PyTorchClassifier):
@@ -69,24 +77,23 @@ class AdversarialTrainerS2O(Trainer):
             if eps_step is not None or max_iter is not None:
                 raise ValueError("the attack has its own step size and count; leave eps_step and max_iter out")
             own = declared(attack, bounds)
-            if eps is not None and own.eps is not None and not math.isclose(parse_radius(eps), own.eps, rel_tol=1e-6):
+            if eps is not None and own.eps is not None and not same_radius(parse_radius(eps), own.eps):
                 raise ValueError(f"eps={eps} contradicts the attack's {own.eps:g}; leave it out")
-            if norm is not None and own.norm is not None and parse_norm(norm) != parse_norm(own.norm):
-                raise ValueError(f"norm={norm} contradicts the attack's {own.norm}; leave it out")
+            if norm is not None and own.norm is not None and find_norm(norm).name != find_norm(own.norm).name:
+                raise ValueError(f"norm={norm} contradicts the attack's {find_norm(own.norm).name}; leave it out")
             eps, norm = own.eps if eps is None else eps, own.norm if norm is None else norm
         if eps is None:
             raise ValueError("eps is required, in the units of the input, such as eps=8/255 for images in [0, 1]")
         self.threat = ThreatModel(eps, "Linf" if norm is None else norm, bounds)
-        if attack is not None:
-            attack = adapt(attack, self.threat)
-            if isinstance(objective, TRADES) and own.steps:
-                attack, max_iter, eps_step = None, own.steps, own.step_size
+        adapted = None if attack is None else adapt(attack, self.threat)
+        if attack is not None and isinstance(objective, TRADES) and own.steps:
+            adapted, max_iter, eps_step = None, own.steps, own.step_size
         given = {"eps_step": eps_step, "max_iter": max_iter, "form": form, "alpha": alpha, "awp": awp, "seed": seed}
+        settings["plugins"] = list(map(str, plugins := [plugins] if isinstance(plugins, str | type) else plugins))
         self.settings = Training.parse(settings | {name: value for name, value in given.items() if value is not None})
-        self._device = classifier.device
-        if distributed.launched():
-            self._device = distributed.choose_device(self._device.type)
-            distributed.join(self._device)
+        self._device, self._group = classifier.device, group.WORLD
+        if launch.launched():
+            self._device, self._group = group.join(self._device.type)
             move_classifier(classifier, self._device)
         if isinstance(classifier.model, nn.DataParallel) and len(classifier.model.device_ids) != 1:
             warnings.warn(
@@ -94,19 +101,11 @@ class AdversarialTrainerS2O(Trainer):
                 "start the script with torchrun to use several GPUs",
                 stacklevel=2,
             )
-        self._loop = Loop(
-            as_module(classifier).to(self._device),
-            classifier.optimizer,
-            self.threat,
-            self.settings,
-            classifier.nb_classes,
-            objective=objective,
-            loss=classifier.loss,
-            attack=attack,
-        )
+        task = as_module(classifier).to(self._device), classifier.optimizer, self.threat, self.settings
+        self._loop = Loop(*task, classifier.nb_classes, objective, classifier.loss, adapted, plugins, self._group)
 
     @property
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Epoch]:
         """One record per epoch, over all calls of ``fit``."""
         return self._loop.progress.history
 
@@ -117,12 +116,12 @@ class AdversarialTrainerS2O(Trainer):
 
     def fit(
         self,
-        x: Any,
-        y: Any,
-        validation_data: Any = None,
+        x: ArrayLike,
+        y: ArrayLike,
+        validation_data: object = None,
         batch_size: int = 128,
         nb_epochs: int = 20,
-        scheduler: Any = None,
+        scheduler: Scheduler = None,
         *,
         callbacks: Sequence[Callback] = (),
         restore_best: bool = False,
@@ -141,31 +140,34 @@ class AdversarialTrainerS2O(Trainer):
             flip: Mirror half of the images.
         """
         samples = Samples(x, y, self.classifier.nb_classes)
-        batches = ShuffledBatches(samples, batch_size, self.threat, self._device, crop=crop, flip=flip)
+        batches = ShuffledBatches(
+            samples, batch_size, self.threat, self._device, crop=crop, flip=flip, group=self._group
+        )
         self._fit(batches, nb_epochs, validation_data, scheduler, callbacks, restore_best, verbose)
 
     def fit_generator(
         self,
-        generator: Any,
+        generator: object,
         nb_epochs: int = 20,
-        scheduler: Any = None,
+        scheduler: Scheduler = None,
         *,
-        validation_data: Any = None,
+        validation_data: object = None,
         callbacks: Sequence[Callback] = (),
         restore_best: bool = False,
         verbose: bool = True,
     ) -> None:
         """Train on an ART ``DataGenerator`` or a ``DataLoader``. The other arguments are those of :meth:`fit`."""
-        open_epoch, length, sampler = as_loader(generator)
-        batches = LoadedBatches(open_epoch, length, self.threat, self._device, self.classifier.nb_classes, sampler)
+        batches = LoadedBatches(
+            as_loader(generator), self.threat, self._device, self.classifier.nb_classes, self._group
+        )
         self._fit(batches, nb_epochs, validation_data, scheduler, callbacks, restore_best, verbose)
 
     def _fit(
         self,
         batches: Batches,
         epochs: int,
-        validation_data: Any,
-        scheduler: Any,
+        validation_data: object,
+        scheduler: Scheduler,
         callbacks: Sequence[Callback],
         restore_best: bool,
         verbose: bool,
@@ -182,17 +184,15 @@ class AdversarialTrainerS2O(Trainer):
         inner = unwrap(self.classifier.model)
         for wrapper in takewhile(lambda module: module is not inner, loop.model.modules()):
             wrapper.training = inner.training  # ART switches modes behind the back of the preprocessing
-        last_epoch = len(self.history) + epochs
-        loop.fit(
-            batches, last_epoch, validation=validation, scheduler=scheduler, callbacks=callbacks, show_progress=verbose
-        )
+        last, watching = len(self.history) + epochs, monitors(loop, self.settings, validation)
+        loop.fit(batches, last, scheduler=scheduler, monitors=watching, callbacks=callbacks, show_progress=verbose)
         if restore_best and loop.progress.best_weights is not None:
             loop.model.load_state_dict(loop.progress.best_weights)
         elif loop.result is not loop.model:
             loop.model.load_state_dict(loop.result.state_dict())
 
-    def predict(self, x: Any, **kwargs: Any) -> np.ndarray:
-        """The classifier's ``predict``, on input converted as in ``fit``."""
+    def predict(self, x: ArrayLike, **kwargs: Any) -> np.ndarray:
+        """The logits of ``x``, one row per sample: the classifier's ``predict``, on input converted as in ``fit``."""
         model = self.classifier.model
         with frozen(model), model.register_forward_hook(lambda _, __, output: as_logits(output)):
             return self.classifier.predict(as_inputs(x, self.threat).cpu().numpy(), **kwargs)

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from art_s2o import store, tables
+from art_s2o.recipes.settings import Recipe
 from art_s2o.runs.train import train
-from art_s2o.settings import Recipe
-from art_s2o.versions import package_versions
+from art_s2o.support import store, tables
+from art_s2o.support.versions import package_versions
 
 HERE = Path(__file__).parent
 FLOAT32_UPDATE: dict[str, Any] = {"amp": False}  # as in the committed results that compare accuracies

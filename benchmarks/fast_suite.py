@@ -15,12 +15,13 @@ from pyautoattack import AutoAttack
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from art_s2o import evaluate, load_model, store
+from art_s2o import evaluate, load_model
 from art_s2o.data.arrays import as_inputs
 from art_s2o.data.sources import open_split
 from art_s2o.network import fingerprint
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.train import train
+from art_s2o.support import store
 from art_s2o.threat import ThreatModel
 from benchmarks import common
 from benchmarks.networks import Rounding
@@ -58,7 +59,7 @@ def trained(name: str, data: str, work: Path) -> tuple[nn.Module, ThreatModel]:
 def official(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, work: Path) -> dict[str, Any]:
     path = work / f"autoattack-{fingerprint(model)[:12]}-{type(model).__name__}-{len(x)}.pt"
     if not path.exists():
-        suite = AutoAttack(model, norm=threat.norm, eps=threat.eps, version="standard", seed=0)
+        suite = AutoAttack(model, norm=threat.norm.name, eps=threat.eps, version="standard", seed=0)
         (examples, _), seconds = timed(lambda: suite.run_standard_evaluation(x, y, batch_size=BATCH_SIZE))
         store.write_state(
             path, {"robust": (model(examples).argmax(1) == y) & (model(x).argmax(1) == y), "seconds": seconds}

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from art_s2o import distributed, store
+from art_s2o.support import hardware, store
 from benchmarks import common
 from benchmarks.speed import SIZES
 
@@ -67,7 +67,7 @@ def main() -> int:
     parser.add_argument("--limit", type=float, default=1800, help="seconds after which a part is stopped")
     options = parser.parse_args()
     try:
-        device = distributed.choose_device(options.device)
+        device = hardware.choose_device(options.device)
     except ValueError as error:
         parser.error(str(error))
     path, found = options.results / "gpu_check.json", {}

@@ -18,9 +18,9 @@ from art_s2o.data.sources import open_split
 from art_s2o.models import create_model
 from art_s2o.network import members_of
 from art_s2o.recipes import load_recipe
+from art_s2o.recipes.settings import Recipe
 from art_s2o.runs.optimization import create_optimizer
 from art_s2o.runs.train import train
-from art_s2o.settings import Recipe
 from art_s2o.threat import ThreatModel
 from art_s2o.training import Loop
 from benchmarks import common

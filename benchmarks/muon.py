@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from art_s2o import hardware
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.train import train
+from art_s2o.support import hardware
 from benchmarks import common
 
 ARMS = {"Muon": {}, "SGD": {"optimizer": "nesterov", "lr": 0.2, "weight_decay": 5e-4}}

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from art_s2o import distributed
 from art_s2o.models import create_model
+from art_s2o.support import hardware
 from benchmarks import common
 from benchmarks.contestants import CONTESTANTS, Epoch, Task, shortcuts_of
 
@@ -139,7 +139,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     torch.backends.cudnn.benchmark = True
     warnings.filterwarnings("ignore", "accuracy is still at chance")  # the labels are random
-    device, rows, ratios = distributed.choose_device(options.device), [], []
+    device, rows, ratios = hardware.choose_device(options.device), [], []
     for name in options.models or SIZES[device.type]:
         if name not in SIZES[device.type]:
             parser.error(f"{name} is timed on a GPU only")

@@ -18,19 +18,20 @@ import numpy as np
 import torch
 from scipy import stats
 
-from art_s2o import distributed, evaluate, load_model, store
+from art_s2o import evaluate, load_model
 from art_s2o.data.samples import Samples
 from art_s2o.data.sources import open_split
 from art_s2o.models import create_model
 from art_s2o.network.layers import called_layers
 from art_s2o.recipes import load_recipe
+from art_s2o.recipes.settings import Recipe
 from art_s2o.runs.splits import split
 from art_s2o.runs.train import train
 from art_s2o.s2o.laplace import Variant
 from art_s2o.s2o.regularizer import LAPLACE_ALPHA
-from art_s2o.settings import Recipe
+from art_s2o.support import hardware, store
 from art_s2o.threat import ThreatModel
-from art_s2o.training import monitor
+from art_s2o.training import validation
 from benchmarks import common
 
 Figures = dict[str, float]
@@ -75,7 +76,7 @@ def variants(recipe: Recipe) -> dict[str, dict[str, Any]]:
 class Study:
     def __init__(self, options: Namespace) -> None:
         self.options, self.work = options, options.work / "study"
-        self.device = distributed.choose_device(options.device)
+        self.device = hardware.choose_device(options.device)
         samples = open_split(options.data, "train")[0]
         order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(2))
         self.screening, self.reporting = samples.subset(order[:HELD_OUT]), samples.subset(order[HELD_OUT:][:HELD_OUT])
@@ -99,9 +100,9 @@ class Study:
             run = train(recipe, folder, device=self.device, progress=False)
             seconds = sum(record["seconds"] for record in run.history()) if resumed else time.process_time() - start
             figures = self._score(folder, recipe, held_out) | {"seconds": seconds}
-            store.write_record(folder / "figures.json", "art_s2o study", 1, figures)
+            store.write_json(folder / "figures.json", figures)
             print(changes, common.rounded(figures, 2), flush=True)
-        return store.read_record(folder / "figures.json", "art_s2o study", 1)
+        return store.read_json(folder / "figures.json")
 
     def _score(self, folder: Path, recipe: Recipe, held_out: Samples) -> Figures:
         best, last = (load_model(folder, which).to(self.device) for which in ("best", "last"))
@@ -122,7 +123,7 @@ class Study:
             "last fast": fast_last.robust_accuracy,
             "robust gap": pgd_train - pgd_last,
         }
-        head = monitor.head_measures(last, self.both, ThreatModel(recipe.eps, recipe.norm), 256)
+        head = validation.head_measures(last, self.both, ThreatModel(recipe.eps, recipe.norm), 256)
         width = next(
             reversed(called_layers(best, torch.zeros(2, 3, 32, 32, device=self.device)).values())
         ).weight.shape[1]

@@ -17,15 +17,16 @@ from art.defences.trainer import AdversarialTrainerMadryPGD
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
-from art_s2o import evaluate, load_model, store
+from art_s2o import evaluate, load_model
 from art_s2o.data.batches import ShuffledBatches
 from art_s2o.data.sources import open_split
 from art_s2o.models import create_model
-from art_s2o.randomness import seeded
 from art_s2o.recipes import load_recipe
+from art_s2o.recipes.settings import Recipe
 from art_s2o.runs.optimization import create_optimizer, create_scheduler
 from art_s2o.runs.splits import split
-from art_s2o.settings import Recipe
+from art_s2o.support import store
+from art_s2o.support.randomness import seeded
 from art_s2o.threat import ThreatModel
 from benchmarks import common
 

@@ -7,7 +7,7 @@ from helpers import fitted, write_npz
 from hypothesis import settings
 
 from art_s2o.data.sources import open_split
-from art_s2o.export import boards
+from art_s2o.export.zoo import boards
 from art_s2o.recipes import load_recipe
 from art_s2o.runs.train import train
 

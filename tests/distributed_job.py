@@ -26,7 +26,7 @@ def job(folder, data):
         options = {"method": "mart", "form": form, "awp": True, "average": 0.5, "accumulate": 2, "seed": 0}
         trainer = AdversarialTrainerS2O(classifier_for(model), BIM(0.05, steps=2), **options)
         trainer.fit(*blobs(count), blobs(150), batch_size=17, nb_epochs=2, verbose=False, flip=True)
-        s2o = trainer._loop.update.learners[0].s2o
+        s2o = trainer._loop.plugins["s2o"]
         result[form, count] = model.state_dict(), s2o.state_dict(), trainer.history[-1]
     ensemble = Ensemble(cnn(norm=False, seed=seed + rank) for seed in (0, 5))
     options = {"lotos": 0.05, "lotos_mal": 0.3, "spectral_limit": 1, "seed": 0}

@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import random
 import shlex
+import signal
 import warnings
 
 import numpy as np
@@ -43,15 +44,23 @@ def matrix_of(function, shape):
     return torch.autograd.functional.jacobian(function, torch.zeros(1, *shape)).reshape(-1, math.prod(shape)).double()
 
 
-def kill_often(job, seconds, times=20):
-    """Start ``job`` again and again, and kill it at a random moment within ``seconds``."""
-    moments = random.Random(0)
+def kill_often(job, seconds, progress, times=20):
+    """Start ``job`` again and again, and kill it at a random moment within ``seconds``.
+
+    ``progress`` gives what has been saved. Kills have to fall at different points of the work.
+    """
+    moments, interrupted = random.Random(0), set()
     for _ in range(times):
         child = multiprocessing.get_context("fork").Process(target=job)
         child.start()
         child.join(moments.uniform(0, seconds))
         child.kill()
         child.join()
+        assert child.exitcode in (0, -signal.SIGKILL)
+        if child.exitcode == 0:
+            break
+        interrupted.add(progress())
+    assert len(interrupted - {0}) >= 2, f"the kills fell outside the work: {interrupted}"
 
 
 def blobs(count=96, classes=3, shape=(3, 8, 8), seed=0, noise=0.1):

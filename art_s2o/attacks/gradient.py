@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +11,16 @@ from art_s2o.attacks.descent import Best, default_step, descend
 from art_s2o.attacks.losses import Loss, cross_entropy, margin
 from art_s2o.data.arrays import as_inputs, as_labels
 from art_s2o.network import Forward, as_logits, count_classes, frozen
-from art_s2o.randomness import resolve_seed, seeded
-from art_s2o.threat import ThreatModel
-from art_s2o.units import parse_radius
+from art_s2o.support.randomness import resolve_seed, seeded
+from art_s2o.threat import Bounds, NormLike, ThreatModel, parse_radius
 
-Attack = Callable[[Any, Tensor, Tensor], Tensor]
+Attack = Callable[[Forward, Tensor, Tensor], Tensor]
 
 
 class PGD:
-    """Projected gradient descent. ``attack(model, x, y)`` gives each sample's most misleading point.
+    """Projected gradient descent (Madry et al., 2018). ``attack(model, x, y)`` gives each sample's worst point.
+
+    Each step is x <- project(x + step_size * direction(gradient of the loss)), in the ball of radius eps.
 
     Example:
         >>> x, y = torch.rand(5, 4), torch.zeros(5, dtype=torch.long)
@@ -30,8 +30,11 @@ class PGD:
 
     Args:
         eps: The radius, in the units of ``bounds``.
+        norm: Linf, L2 or a :class:`art_s2o.threat.Norm`.
+        bounds: The lowest and highest valid input.
         step_size: In the same units; it follows from ``eps`` and ``steps`` if not given.
         restarts: The number of runs. Without ``random_start`` they are all alike.
+        momentum: The decay of the running sum of normalised gradients that a step follows.
         loss: A per-sample function of logits and labels, which the attack raises.
         targeted: ``y`` is then the class to reach.
         seed: Follows from torch's global state if not given. Successive calls draw different starts.
@@ -41,8 +44,8 @@ class PGD:
         self,
         eps: float | str,
         *,
-        norm: Any = "Linf",
-        bounds: Any = (0, 1),
+        norm: NormLike = "Linf",
+        bounds: Bounds = (0, 1),
         steps: int = 20,
         step_size: float | str | None = None,
         restarts: int = 1,
@@ -62,7 +65,8 @@ class PGD:
             self.step_share = parse_radius(step_size, "step_size") / self.threat.eps
         self._seed, self._calls = resolve_seed(seed), 0
 
-    def __call__(self, model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+    def __call__(self, model: Forward, x: Tensor, y: Tensor) -> Tensor:
+        """Examples like ``x``, for labels ``y`` as indices or one-hot. The model is run in eval mode."""
         self._calls += 1
         with frozen(model) if isinstance(model, nn.Module) else nullcontext(), seeded(self._seed, self._calls):
             x = as_inputs(x, self.threat).clone()
@@ -93,3 +97,7 @@ FGSM = partial(PGD, steps=1, random_start=False)
 BIM = partial(PGD, steps=10, random_start=False)
 MIFGSM = partial(PGD, steps=10, random_start=False, momentum=1.0)
 MarginPGD = partial(PGD, loss=margin)
+FGSM.__doc__ = ":class:`PGD` with one step of eps from the clean input (Goodfellow et al., 2015)."
+BIM.__doc__ = ":class:`PGD` with ten steps from the clean input (Kurakin et al., 2017)."
+MIFGSM.__doc__ = ":class:`PGD` with ten steps from the clean input and a momentum of one (Dong et al., 2018)."
+MarginPGD.__doc__ = ":class:`PGD` on the best other logit less the true one (Carlini and Wagner, 2017)."

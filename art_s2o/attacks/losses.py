@@ -26,6 +26,5 @@ def pair_margin(logits: Tensor, pair: Tensor) -> Tensor:
 
 def divergence(logits: Tensor, clean_logits: Tensor) -> Tensor:
     """KL(clean || adversarial), in log space: probabilities that underflow would give NaN gradients."""
-    return functional.kl_div(logits.log_softmax(1), clean_logits.log_softmax(1), reduction="none", log_target=True).sum(
-        1
-    )
+    terms = functional.kl_div(logits.log_softmax(1), clean_logits.log_softmax(1), reduction="none", log_target=True)
+    return terms.sum(1)

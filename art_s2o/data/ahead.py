@@ -7,10 +7,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.utils import data
+
+from art_s2o.support import launch
 
 T = TypeVar("T")
 
@@ -20,10 +22,10 @@ _SECONDS_TO_SAVE = 20
 
 
 class _Jobs(data.Dataset):
-    def __init__(self, work: Callable[[Sequence[int]], Any]) -> None:
+    def __init__(self, work: Callable[[Sequence[int]], object]) -> None:
         self.work = work
 
-    def __getitem__(self, rows: Sequence[int]) -> Any:
+    def __getitem__(self, rows: Sequence[int]) -> object:
         try:
             return self.work(rows)
         except ValueError as error:  # raised in a worker, it would come back wrapped in a traceback
@@ -45,7 +47,7 @@ def count_workers(batch_bytes: int) -> int:
     """
     if sys.platform != "linux" or multiprocessing.current_process().daemon or not os.path.isdir("/dev/shm"):
         return 0
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    ranks = launch.number("LOCAL_WORLD_SIZE", 1)
     room = shutil.disk_usage("/dev/shm").free // (ranks * _BATCHES_PER_WORKER * max(1, batch_bytes))
     return min(max(1, len(os.sched_getaffinity(0)) // ranks), _MOST_WORKERS, room)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from art_s2o import hardware
+from art_s2o.support import hardware
 from art_s2o.threat import ThreatModel
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from art_s2o import store
 from art_s2o.data import identity
+from art_s2o.support import store
 
 _SECOND, _TICK = 10**9, 2 * 10**7
 

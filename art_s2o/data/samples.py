@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils import data
 
 from art_s2o.data import identity
 from art_s2o.data.arrays import as_inputs, as_targets, as_tensor, hard
-from art_s2o.randomness import seeded
+from art_s2o.support.randomness import seeded
 from art_s2o.threat import ThreatModel
 
 RESIDENT_BYTES = 2**31
@@ -204,3 +205,6 @@ def collect(source: Any, num_classes: int | None, limit: int | None) -> Samples:
     if not parts:
         raise ValueError("there is no data: the loader gave no batch")
     return Samples(torch.cat([x for x, _ in parts]), torch.cat([y for _, y in parts]), num_classes)
+
+
+Data = ArrayLike | Samples | data.Dataset[object] | data.DataLoader[object]

@@ -5,5 +5,6 @@ from art_s2o.evaluation.evaluate import evaluate
 from art_s2o.evaluation.report import Report
 from art_s2o.evaluation.transfer import transfer
 from art_s2o.evaluation.transfer_table import TransferTable
+from art_s2o.evaluation.verdict import own_logits, verify
 
-__all__ = ["Report", "TransferTable", "evaluate", "evaluate_ensemble", "transfer"]
+__all__ = ["Report", "TransferTable", "evaluate", "evaluate_ensemble", "own_logits", "transfer", "verify"]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from art_s2o.attacks import Attack
 from art_s2o.evaluation.subject import Subject
+from art_s2o.evaluation.verdict import predict, verify
 from art_s2o.network import Forward
 from art_s2o.threat import ThreatModel
 
@@ -26,11 +27,6 @@ class Tally:
     forward_passes: int = 0
     backward_passes: int = 0
     seconds: float = 0.0
-
-
-def predict(logits: Tensor) -> Tensor:
-    """The top class, or -1 where a logit is NaN: no answer is never a right one."""
-    return logits.argmax(1).masked_fill(logits.isnan().any(1), -1)
 
 
 class Arena:
@@ -69,7 +65,7 @@ class Arena:
         tally.seconds += time.perf_counter() - start
 
     def submit(self, indices: Tensor, candidates: Tensor) -> None:
-        """Check budget, range and label, and record the candidates that pass."""
+        """Record the candidates that fool the model."""
         if not len(indices):
             return
         x = self.x[indices]
@@ -77,13 +73,8 @@ class Arena:
             found = tuple(candidates.shape) if isinstance(candidates, Tensor) else type(candidates).__name__
             raise ValueError(f"the attack {self._tally.name} returned {found} for inputs of shape {tuple(x.shape)}")
         candidates = candidates.detach().to(x)
-        allowed = self.threat.allows(x, candidates)
+        allowed, predictions, fooled = verify(self.subject.logits, self.threat, x, self.y[indices], candidates)
         self._tally.rejected += int((~allowed).sum())
-        indices, candidates = indices[allowed], candidates[allowed]
-        if not len(indices):
-            return
-        predictions = predict(self.subject.logits(candidates))
-        fooled = predictions != self.y[indices]
         self._tally.broken += int(fooled.sum())
         new = (fooled & self.robust[indices]).nonzero()[:, 0]
         # A sample can come several times, once per target: keep one whole candidate.

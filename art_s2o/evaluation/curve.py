@@ -1,26 +1,22 @@
 """Accuracy against eps. An example found at one radius counts at every larger one, and seeds the next smaller."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from art_s2o.evaluation.arena import Arena
 from art_s2o.evaluation.fast import run_fast
-from art_s2o.threat import ThreatModel
-from art_s2o.units import parse_radius
+from art_s2o.threat import ThreatModel, parse_radius
 
 _MULTIPLES = (0.25, 0.5, 0.75, 1.5, 2.0)
 
 
-def curve_radii(curve: Any, threat: ThreatModel) -> list[float]:
+def curve_radii(curve: bool | Sequence[float | str] | None, threat: ThreatModel) -> list[float]:
     """The radii in rising order, with 0 and eps among them; none if no curve is asked for."""
     if curve is None or curve is False:
         return []
     if curve is True:
-        span = threat.extent[1] - threat.extent[0] if threat.norm == "Linf" else torch.inf
-        radii = [multiple * threat.eps for multiple in _MULTIPLES if multiple * threat.eps < span]
+        radii = [multiple * threat.eps for multiple in _MULTIPLES if multiple * threat.eps < threat.too_wide]
     else:
         radii = [threat.with_eps(parse_radius(radius, "each radius of the curve")).eps for radius in curve]
     return sorted({0.0, threat.eps, *radii})

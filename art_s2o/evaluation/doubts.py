@@ -6,8 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from art_s2o.evaluation.report import Report, wilson_interval
-from art_s2o.threat import ThreatModel
-from art_s2o.units import format_radius
+from art_s2o.threat import ThreatModel, format_radius
 
 _FEWEST_SAMPLES = 20
 
@@ -28,7 +27,7 @@ def doubts(report: Report, threat: ThreatModel) -> Iterator[str]:
         )
     (low, high), levels = threat.extent, threat.eps * 255
     in_levels = levels >= 1 and math.isclose(levels, round(levels), rel_tol=1e-6)
-    if len(report.setup["sample_shape"]) == 3 and -math.inf < low < 0 and 1.5 < high - low < 20 and in_levels:
+    if len(report.setup.sample_shape) == 3 and -math.inf < low < 0 and 1.5 < high - low < 20 and in_levels:
         yield (
             f"the input looks normalised, and eps is in its units: {format_radius(threat.eps)} is only about "
             f"{levels / (high - low):.2g}/255 of the pixels' range. To state eps in pixels, pass input in [0, 1] "

@@ -4,7 +4,7 @@ from art_s2o.adapters import autoattack
 from art_s2o.attacks.descent import Gradient, input_gradient
 from art_s2o.evaluation import masking
 from art_s2o.evaluation.arena import Arena
-from art_s2o.evaluation.search import Search
+from art_s2o.evaluation.margin_search import MarginSearch
 from art_s2o.evaluation.surrogates import averaged, estimated, see_through
 from art_s2o.network import Forward, mean_logits
 
@@ -13,9 +13,9 @@ SMOOTHING_DRAWS = 8
 ESTIMATE_PAIRS = 64
 
 
-def _search(arena: Arena, name: str, model: Forward, gradient: Gradient, submit_closest: bool) -> Search:
+def _search(arena: Arena, name: str, model: Forward, gradient: Gradient, submit_closest: bool) -> MarginSearch:
     with arena.stage(name):
-        search = Search(arena, model, gradient)
+        search = MarginSearch(arena, model, gradient)
         search.run()
         if submit_closest:  # the real model, or another draw of a random one, may fall where the search saw none
             for batch in arena.batches(arena.survivors()):
@@ -57,7 +57,7 @@ def _escalate(arena: Arena, model: Forward, gradient: Gradient, random: bool) ->
     used = ["straight-through gradients (BPDA)", "smoothed gradients"]
     _search(arena, "straight-through search", straight, gradient, random)
     _search(arena, "smoothed search", straight, averaged(SMOOTHING_DRAWS, threat), random)
-    if autoattack.obstacle("square", subject.num_classes, tuple(arena.x.shape[1:])):
+    if autoattack.obstacle("square", subject.num_classes, tuple(arena.x.shape[1:]), threat):
         _search(arena, "gradient-free search", model, estimated(ESTIMATE_PAIRS, threat, arena.batch_size), random)
         return [*used, "a gradient-free search (SPSA)"]
     square = autoattack.Part("square", threat, subject.num_classes, arena.seed)

@@ -2,7 +2,6 @@
 
 import base64
 import io
-from typing import Any
 
 import torch
 from PIL import Image
@@ -20,13 +19,13 @@ def _png(image: Tensor) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def pick_examples(arena: Arena, offset: int) -> list[dict[str, Any]]:
+def pick_examples(arena: Arena, offset: int) -> list[dict[str, int | str]]:
     """Clean image, perturbation (stretched around grey) and adversarial image. Nothing for other input."""
     if arena.x.ndim != 4 or arena.x.shape[1] not in (1, 3):
         return []
     low, high = arena.threat.extent
     low, high = max(low, float(arena.x.min()) - arena.threat.eps), min(high, float(arena.x.max()) + arena.threat.eps)
-    examples = []
+    examples: list[dict[str, int | str]] = []
     for index in (arena.correct & ~arena.robust).nonzero()[:GALLERY_SIZE, 0].tolist():
         clean, adversarial = arena.x[index], arena.adversarial[index]
         change = adversarial - clean

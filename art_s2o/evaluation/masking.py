@@ -8,7 +8,7 @@ from torch import Tensor
 from art_s2o.attacks.descent import Best, descend, input_gradient
 from art_s2o.attacks.losses import margin
 from art_s2o.evaluation.arena import Arena
-from art_s2o.evaluation.search import Search, cosine
+from art_s2o.evaluation.margin_search import MarginSearch, cosine
 from art_s2o.evaluation.surrogates import are_probabilities, estimated
 from art_s2o.network import Forward
 
@@ -39,7 +39,7 @@ def zero_gradients(arena: Arena, model: Forward) -> str | None:
     return "gradients are zero or not finite" if len(dead_gradients(arena, model)) else None
 
 
-def _probes(search: Search) -> Tensor:
+def _probes(search: MarginSearch) -> Tensor:
     """Survivors from the nearly broken to the safest."""
     survivors = search.arena.survivors()
     ranked = survivors[search.closest_margin[survivors].argsort(descending=True)]
@@ -47,7 +47,7 @@ def _probes(search: Search) -> Tensor:
     return ranked[(torch.linspace(0, 1, count).square() * (len(ranked) - count)).long() + torch.arange(count)]
 
 
-def gradient_free_wins(search: Search) -> str | None:
+def gradient_free_wins(search: MarginSearch) -> str | None:
     arena, probes = search.arena, _probes(search)
     x, y = arena.inputs(probes), arena.y[probes]
     best = Best(x, lambda logits: margin(logits, y))
@@ -72,12 +72,12 @@ def gradient_free_wins(search: Search) -> str | None:
     return None
 
 
-def unbounded_fails(search: Search) -> str | None:
+def unbounded_fails(search: MarginSearch) -> str | None:
     arena, probes = search.arena, _probes(search)
     x, y, threat = arena.inputs(probes), arena.y[probes], arena.threat
     span = threat.extent[1] - threat.extent[0]
     span = span if math.isfinite(span) else 10 * (float(arena.x.max() - arena.x.min()) + threat.eps)
-    ball = threat.around(x, span * (1 if threat.norm == "Linf" else x[0].numel() ** 0.5) / threat.eps)
+    ball = threat.around(x, span * threat.norm.diagonal(x) / threat.eps)
     best = Best(x, lambda logits: margin(logits, y))
     sizes = [0.02, 0.04, 0.08, 0.1, 0.2, 0.3, 0.3, 0.2, 0.1, 0.1, 0.05, 0.05]
     descend(search.model, margin, y, ball, x, sizes, momentum=0.5, gradient=search.gradient, observe=best)

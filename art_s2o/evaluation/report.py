@@ -1,22 +1,21 @@
 """The result of an evaluation, as numbers, a table, JSON and a page."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, computed_field
+from torch import Tensor, nn
 
-from art_s2o import store, tables
 from art_s2o.evaluation.arena import Tally
 from art_s2o.evaluation.transfer_table import TransferTable
-from art_s2o.network import fingerprints
-from art_s2o.units import format_radius
+from art_s2o.network.fingerprints import agree, fingerprint, witness
+from art_s2o.support import store, tables
+from art_s2o.support.records import Keyed, Record
+from art_s2o.threat import ThreatModel, format_radius, same_radius
 
-FORMAT_VERSION = 1
-_KIND = "art_s2o report"
-_TRANSFERS = ("between_members", "black_box")
 _Z = 1.959964
 _MOST_CLASSES_PRINTED = 20
 
@@ -28,6 +27,57 @@ def wilson_interval(successes: int, count: int) -> tuple[float, float]:
     return (max(0.0, centre - half) if successes else 0.0), (min(1.0, centre + half) if successes < count else 1.0)
 
 
+def _per_sample(dtype: torch.dtype) -> tuple[PlainValidator, PlainSerializer]:
+    """Stored as a list of whole numbers, and loaded as a tensor."""
+    load = PlainValidator(lambda values: torch.tensor(TypeAdapter(list[int]).validate_python(values), dtype=dtype))
+    return load, PlainSerializer(lambda values: np.asarray(values).astype(int).tolist())
+
+
+PerSample = Tensor | np.ndarray
+_Table = Annotated[TransferTable | None, Field(exclude_if=lambda table: table is None)]
+
+
+class Selection(Keyed):
+    """How the samples that a command scored stand to those that the model has seen."""
+
+    own: bool = False
+    """They are of the run's own test set."""
+    benchmark: str | None = None
+    """The built-in set whose test set they are."""
+    left_out: int = 0
+    """How many were dropped because the run trained or validated on them."""
+    overlap: int | None = None
+    """How many such are scored; None if that is unknown."""
+
+
+class Setup(Keyed):
+    """What is needed to repeat an evaluation, and to tell whether it speaks for a model. docs/formats.md has more."""
+
+    suite: str
+    standard: bool
+    eps: float
+    norm: str
+    bounds: list[Any]
+    sample_shape: list[int]
+    seed: int
+    chunk_size: int
+    prepare: bool
+    weights_fingerprint: str
+    code_fingerprint: str | None = None
+    witness: list[list[float]] | None = None
+    batch_size: int = 0
+    device: str = ""
+    data_fingerprint: str = ""
+    versions: dict[str, str] = Field(default_factory=dict)
+    attack_settings: dict[str, store.State] = Field(default_factory=dict)
+    selection: Selection | None = None
+
+    def is_at(self, threat: ThreatModel) -> bool:
+        """Whether it has that norm, radius and range."""
+        same = (self.norm, ThreatModel(0, bounds=self.bounds).extent) == (threat.norm.name, threat.extent)
+        return same and same_radius(self.eps, threat.eps)
+
+
 class ClassResult(NamedTuple):
     name: str
     samples: int
@@ -36,74 +86,85 @@ class ClassResult(NamedTuple):
 
 
 @dataclass(repr=False, eq=False)
-class Report:
-    """Accuracies are fractions. The per-sample fields are NumPy arrays if the input was one, else CPU tensors.
+class Report(Record):
+    """What an evaluation found. ``print`` gives it as tables; ``save``, ``load`` and ``save_html`` keep it.
+
+    Accuracies are fractions. The per-sample fields are NumPy arrays if the input was one, else CPU tensors.
 
     Attributes:
         correct: Per sample, whether the clean input is classified correctly.
         robust: Per sample, whether it also withstood every attack.
         adversarial: Like the input: the example that fooled the model, else the input. It is not saved.
         curve: Pairs of a radius and the accuracy there.
-        setup: What is needed to repeat the evaluation, with fingerprints of the weights and the data.
+        warnings: Reasons to doubt the figures.
+        setup: What is needed to repeat the evaluation, by attribute or by key.
         between_members: From ``evaluate_ensemble``: the transfer between an ensemble's members.
         black_box: Likewise, from separately trained models. Neither table enters the robust accuracy.
     """
 
-    labels: Any
-    correct: Any
-    robust: Any
+    kind = "art_s2o report"
+
+    labels: Annotated[PerSample, *_per_sample(torch.int64)]
+    correct: Annotated[PerSample, *_per_sample(torch.bool)]
+    robust: Annotated[PerSample, *_per_sample(torch.bool)]
     class_names: list[str]
     attacks: list[Tally]
     curve: list[tuple[float, float]]
     warnings: list[str]
-    examples: list[dict[str, Any]]
+    examples: list[dict[str, int | str]]
     seconds: float
-    setup: dict[str, Any]
-    adversarial: Any = field(default=None)
-    between_members: TransferTable | None = None
-    black_box: TransferTable | None = None
+    setup: Setup
+    adversarial: Annotated[Any, Field(exclude=True)] = None
+    between_members: _Table = None
+    black_box: _Table = None
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def samples(self) -> int:
+        """How many were scored."""
         return len(self.labels)
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def clean_accuracy(self) -> float:
+        """The share of the samples that the model gets right."""
         return int(self.correct.sum()) / self.samples
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def robust_accuracy(self) -> float:
+        """The share that it gets right both clean and under every attack."""
         return int(self.robust.sum()) / self.samples
 
     @property
     def clean_interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval for the clean accuracy."""
         return wilson_interval(int(self.correct.sum()), self.samples)
 
     @property
     def robust_interval(self) -> tuple[float, float]:
+        """Likewise for the robust accuracy. It covers the choice of samples, not attacks that were never run."""
         return wilson_interval(int(self.robust.sum()), self.samples)
 
     @property
     def standard(self) -> bool:
         """Whether this is the official AutoAttack, whole and alone."""
-        return bool(self.setup["standard"])
+        return self.setup.standard
 
     @property
     def suite(self) -> str:
         if self.standard:
             return "standard (AutoAttack)"
-        return self.setup["suite"].replace(
-            "standard", "non-standard subset" if self.setup["suite"] == "standard" else "standard"
-        )
+        return "non-standard subset" if self.setup.suite == "standard" else self.setup.suite
 
     @property
     def threat(self) -> str:
-        return f"{self.setup['norm']} {format_radius(self.setup['eps'])}"
+        return f"{self.setup.norm} {format_radius(self.setup.eps)}"
 
     @property
     def overlap(self) -> int:
         """Scored samples that the run is known to have trained or validated on."""
-        return self.setup.get("selection", {}).get("overlap") or 0
+        return (self.setup.selection or Selection()).overlap or 0
 
     @property
     def rejected(self) -> int:
@@ -139,15 +200,14 @@ class Report:
 
     @property
     def worst_class(self) -> ClassResult:
+        """The class with the lowest robust accuracy."""
         return min(self.classes, key=lambda result: result.robust_accuracy)
 
     def is_on(self, model: nn.Module) -> bool:
         """Whether ``model`` has the weights that were evaluated, and still answers as it did."""
         setup = self.setup
-        if setup["weights_fingerprint"] != fingerprints.fingerprint(model):
-            return False
-        return "witness" not in setup or fingerprints.agree(
-            fingerprints.witness(model, setup["sample_shape"], setup["bounds"]), setup["witness"]
+        return setup.weights_fingerprint == fingerprint(model) and (
+            setup.witness is None or agree(witness(model, setup.sample_shape, setup.bounds), setup.witness)
         )
 
     def attack_rows(self) -> list[list[str]]:
@@ -183,9 +243,8 @@ class Report:
         if len(self.classes) <= _MOST_CLASSES_PRINTED:
             parts.append(tables.render(self.class_rows()))
         if self.curve:
-            parts.append(
-                tables.render([["eps", "accuracy (fast)"]] + [[format_radius(r), f"{a:.1%}"] for r, a in self.curve])
-            )
+            points = [[format_radius(radius), f"{accuracy:.1%}"] for radius, accuracy in self.curve]
+            parts.append(tables.render([["eps", "accuracy (fast)"], *points]))
         if self.between_members:
             parts.append(f"Between the members. {self.between_members}")
         if self.black_box:
@@ -196,46 +255,16 @@ class Report:
         worst, setup = self.worst_class, self.setup
         parts.append(
             f"Worst class: {worst.name!r}, {worst.robust_accuracy:.1%} robust.\n"
-            f"{self.seconds:.1f} s on {setup['device']}, seed {setup['seed']}, "
-            f"weights {setup['weights_fingerprint'][:12]}, data {setup['data_fingerprint'][:12]}."
+            f"{self.seconds:.1f} s on {setup.device}, seed {setup.seed}, "
+            f"weights {setup.weights_fingerprint[:12]}, data {setup.data_fingerprint[:12]}."
         )
         return "\n\n".join(parts)
 
     def __repr__(self) -> str:
         return f"Report(clean={self.clean_accuracy:.4f}, robust={self.robust_accuracy:.4f}, suite={self.suite!r})"
 
-    def save(self, path: store.StrPath) -> None:
-        """Write JSON. The accuracies at its top are for other readers; loading derives them again."""
-        record = {
-            "clean_accuracy": self.clean_accuracy,
-            "robust_accuracy": self.robust_accuracy,
-            "samples": self.samples,
-            "attacks": [asdict(tally) for tally in self.attacks],
-            **{key: getattr(self, key) for key in ("setup", "warnings", "seconds", "curve", "class_names", "examples")},
-            **{key: np.asarray(getattr(self, key)).astype(int).tolist() for key in ("labels", "correct", "robust")},
-            **{key: asdict(table) for key in _TRANSFERS if (table := getattr(self, key))},
-        }
-        store.write_record(path, _KIND, FORMAT_VERSION, record)
-
-    @classmethod
-    def load(cls, path: store.StrPath) -> "Report":
-        record = store.read_record(path, _KIND, FORMAT_VERSION)
-        try:
-            transfers: dict[str, Any] = {key: TransferTable(**record[key]) for key in _TRANSFERS if key in record}
-            return cls(
-                labels=torch.tensor(record["labels"]),
-                correct=torch.tensor(record["correct"]).bool(),
-                robust=torch.tensor(record["robust"]).bool(),
-                attacks=[Tally(**tally) for tally in record["attacks"]],
-                curve=[(radius, accuracy) for radius, accuracy in record["curve"]],
-                **{key: record[key] for key in ("setup", "warnings", "seconds", "class_names", "examples")},
-                **transfers,
-            )
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"{path} is an incomplete report: {error}") from None
-
     def save_html(self, path: store.StrPath, title: str = "Robustness report") -> None:
         """Write one page that needs no other file and no network."""
-        from art_s2o.evaluation.page import render_page
+        from art_s2o.pages.report import render
 
-        store.write_text(path, render_page(self, title))
+        store.write_text(path, render("report", title, self))

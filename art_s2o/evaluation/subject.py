@@ -4,14 +4,15 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from art_s2o import distributed, hardware
-from art_s2o.adapters.classifier import as_module
-from art_s2o.network import Forward, Prepared, as_logits, count_classes, device_of, frozen
+from art_s2o.adapters.classifier import Model, as_module
+from art_s2o.evaluation.verdict import own_logits
+from art_s2o.network import Forward, Prepared, count_classes, device_of, frozen
+from art_s2o.support import hardware
+from art_s2o.support.hardware import DeviceLike
 
 
 class Subject:
@@ -45,25 +46,22 @@ class Subject:
     def quick(self) -> Forward:
         return self.counted(self.prepared)
 
-    @torch.no_grad()
     def logits(self, x: Tensor) -> Tensor:
         """The user's own model on plain input: the only source of verdicts."""
         self.forward_passes += len(x)
-        return as_logits(self.model(x.clone(memory_format=torch.contiguous_format))).float()
+        return own_logits(self.model, x)
 
 
 @contextmanager
-def examined(model: Any, device: str | torch.device | None, prepare: bool = True) -> Iterator[Subject]:
+def examined(model: Model, device: DeviceLike, prepare: bool = True) -> Iterator[Subject]:
     """The model itself where it is in float32 on ``device``; else a copy that is."""
     with torch.inference_mode(False):
         module = as_module(model)
-        place = device_of(module) if device is None else distributed.choose_device(device)
-        distributed.use(place)
+        place = device_of(module) if device is None else hardware.choose_device(device)
+        hardware.use(place)
         tensors = [*module.parameters(), *module.buffers()]
-        if any(
-            t.device != place or t.is_inference() or (t.is_floating_point() and t.dtype != torch.float32)
-            for t in tensors
-        ):
+        cast = any(t.is_floating_point() and t.dtype != torch.float32 for t in tensors)
+        if cast or any(t.device != place or t.is_inference() for t in tensors):
             module = copy.deepcopy(module).to(place, torch.float32)
         with frozen(module), hardware.exact_float32(place):
             yield Subject(module, place, prepare)

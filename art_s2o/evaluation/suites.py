@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import yaml
 from torch import Tensor, nn
@@ -17,8 +16,9 @@ from art_s2o.attacks import BIM, FGSM, MIFGSM, PGD, Attack, MarginPGD
 from art_s2o.evaluation import masking
 from art_s2o.evaluation.arena import Arena
 from art_s2o.evaluation.fast import run_fast
-from art_s2o.threat import ThreatModel
-from art_s2o.units import parse_norm, parse_radius
+from art_s2o.network import Forward
+from art_s2o.support.store import State
+from art_s2o.threat import NormLike, ThreatModel, find_norm, parse_radius
 
 Stage = Callable[[Arena], None]
 
@@ -33,10 +33,10 @@ class Suite:
     stages: list[Stage] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     standard: bool = False
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # a peer's attack fills its own in when it runs
+    settings: dict[str, State] = field(default_factory=dict)  # a peer's attack fills its own in when it runs
 
 
-def _options(text: str) -> dict[str, Any]:
+def _options(text: str) -> State:
     options = {}
     for item in filter(None, text.split(",")):
         name, equals, value = item.partition("=")
@@ -48,15 +48,14 @@ def _options(text: str) -> dict[str, Any]:
 
 
 def create_attack(
-    spec: Any, threat: ThreatModel, num_classes: int, shape: tuple[int, ...], seed: int
+    spec: object, threat: ThreatModel, num_classes: int, shape: tuple[int, ...], seed: int
 ) -> tuple[str, Attack]:
     """An attack and its name in a report, from an object or from ``name[:option=value,...]``."""
     if not isinstance(spec, str):
         name = getattr(spec, "__name__", type(spec).__name__)
         package = type(spec).__module__.partition(".")[0]
-        return _peer_name(package, name) if package in ("art", "torchattacks") else name, _as_module_attack(
-            adapt(spec, threat)
-        )
+        name = _peer_name(package, name) if package in ("art", "torchattacks") else name
+        return name, _as_module_attack(adapt(spec, threat))
     name, _, text = spec.strip().partition(":")
     options, (package, _, peer) = _options(text), name.partition(".")
     name = name.lower().replace("mi-fgsm", "mifgsm")
@@ -66,13 +65,13 @@ def create_attack(
     if name in _FROM_ART:
         return spec, from_art(_FROM_ART[name], threat, options)
     if name in autoattack.PARTS:
-        if reason := autoattack.obstacle(name, num_classes, shape) or (options and f"{name} takes no options"):
+        if reason := autoattack.obstacle(name, num_classes, shape, threat) or (options and f"{name} takes no options"):
             raise ValueError(reason)
         return name, autoattack.Part(name, threat, num_classes, seed)
     if (match := re.fullmatch(r"([a-z]+)-?(\d*)", name)) and match[1] in _OURS:
         options = ({"steps": int(match[2])} if match[2] else {}) | options
         try:
-            attack = _OURS[match[1]](threat.eps, norm=threat.norm, bounds=threat.bounds, **options)
+            attack = _OURS[match[1]](**threat.arguments, **options)
         except TypeError as error:
             raise ValueError(f"cannot build the attack {spec!r}: {error}") from None
         adapt(attack, threat)
@@ -87,7 +86,7 @@ def _peer_name(package: str, name: str) -> str:
 
 
 def _as_module_attack(attack: Attack) -> Attack:
-    def run(model: Any, x: Tensor, y: Tensor) -> Tensor:
+    def run(model: Forward, x: Tensor, y: Tensor) -> Tensor:
         return attack(model if isinstance(model, nn.Module) else Proxy(model, x.device), x, y)
 
     return recorded(run, settings_of(attack))
@@ -111,8 +110,9 @@ def _warn_of_masking(arena: Arena) -> None:
     ]
 
 
-def create_suite(attacks: Any, threat: ThreatModel, num_classes: int, shape: tuple[int, ...], seed: int) -> Suite:
-    specs = list(attacks) if isinstance(attacks, Sequence) and not isinstance(attacks, str) else [attacks]
+def create_suite(
+    specs: Sequence[object], threat: ThreatModel, num_classes: int, shape: tuple[int, ...], seed: int
+) -> Suite:
     if not specs:
         raise ValueError("attacks is empty; leave it out for the fast suite")
     suite, names, taken = Suite(""), [], set[str]()
@@ -124,7 +124,10 @@ def create_suite(attacks: Any, threat: ThreatModel, num_classes: int, shape: tup
             continue
         parts = _SUITES.get(word or "", (spec,))
         if word == "standard":
-            parts = tuple(name for name in autoattack.STANDARD if not autoattack.obstacle(name, num_classes, shape))
+            parts = tuple(
+                name for name in autoattack.STANDARD if not autoattack.obstacle(name, num_classes, shape, threat)
+            )
+            parts = parts or autoattack.STANDARD  # the first then says why none can run
             departures = autoattack.departures(num_classes, shape, threat)
             suite.standard = len(specs) == 1 and not departures
             if departures:
@@ -147,8 +150,8 @@ def create_suite(attacks: Any, threat: ThreatModel, num_classes: int, shape: tup
     return suite
 
 
-def _other_norm(norm: Any, threat: ThreatModel) -> bool:
+def _other_norm(norm: NormLike | None, threat: ThreatModel) -> bool:
     try:
-        return norm is not None and parse_norm(norm) != threat.norm
+        return norm is not None and find_norm(norm).name != threat.norm.name
     except ValueError:
         return True

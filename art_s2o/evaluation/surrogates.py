@@ -1,15 +1,11 @@
 """Ways to get a direction out of a model that hides its gradient. They guide attacks; they never give a verdict."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from art_s2o.attacks.descent import Gradient, input_gradient
 from art_s2o.attacks.losses import Loss
-from art_s2o.network import Forward, as_logits
+from art_s2o.network import Call, Forward, Intercept, as_logits
 from art_s2o.threat import ThreatModel, per_sample
 
 _SQUASHES = {"softmax", "sigmoid", "tanh"}
@@ -21,32 +17,32 @@ def are_probabilities(output: Tensor) -> bool:
     return bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-3).all())
 
 
-class _Rewire(TorchFunctionMode):
+class _Rewire(Intercept):
     """Notes what went into each softmax. Given ``source``, it also lets gradients through steps and back to it."""
 
     def __init__(self, source: Tensor | None) -> None:
-        super().__init__()
         self.source, self.seeking = source, source is not None
         self.squashed: list[tuple[Tensor, Tensor]] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, first = getattr(func, "__name__", ""), args[0] if args else None
+    def handle(self, call: Call) -> object:
+        name, first = call.name, call.args[0] if call.args else None
         if self.source is not None and isinstance(first, Tensor) and first.is_floating_point():
             if name == "detach" and not self.seeking:
                 return first
             if name in _STAIRS:
-                return func(*args, **(kwargs or {})).detach() + (first - first.detach())
+                return call.run().detach() + (first - first.detach())
             if name in _LAYERS and self.seeking:
                 self.seeking = False
                 if first.numel() == self.source.numel():  # treat all preprocessing as the identity (BPDA)
-                    args = (first.detach() + (self.source - self.source.detach()).reshape(first.shape), *args[1:])
-        result = func(*args, **(kwargs or {}))
+                    through = first.detach() + (self.source - self.source.detach()).reshape(first.shape)
+                    call = call._replace(args=(through, *call.args[1:]))
+        result = call.run()
         if name in _SQUASHES and isinstance(first, Tensor):
             self.squashed.append((result, first))
         return result
 
 
-def see_through(model: Callable[[Tensor], Any], *, straight: bool) -> Forward:
+def see_through(model: Forward, *, straight: bool) -> Forward:
     """The model without a final softmax and, if ``straight``, with straight-through gradients."""
 
     def forward(x: Tensor) -> Tensor:
@@ -61,7 +57,7 @@ def see_through(model: Callable[[Tensor], Any], *, straight: bool) -> Forward:
 
 def _jitter(x: Tensor, threat: ThreatModel) -> Tensor:
     """Random signs, of length eps."""
-    size = threat.eps if threat.norm == "Linf" else threat.eps / x[0].numel() ** 0.5
+    size = threat.eps / threat.norm.diagonal(x)
     return torch.empty_like(x).bernoulli_().mul_(2 * size).sub_(size)
 
 

@@ -1,37 +1,54 @@
 """Black-box transfer: examples made on one model, scored on others."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
-from art_s2o.adapters.classifier import bounds_of
-from art_s2o.evaluation.arena import predict
-from art_s2o.evaluation.evaluate import checked_chunks, open_stream, unseen_by
-from art_s2o.evaluation.subject import examined
+from art_s2o.adapters.classifier import Model, bounds_of
+from art_s2o.data.samples import Data
+from art_s2o.evaluation.inputs import checked_chunks, open_stream, unseen_by
+from art_s2o.evaluation.subject import Subject, examined
 from art_s2o.evaluation.suites import create_attack
 from art_s2o.evaluation.transfer_table import TransferTable
-from art_s2o.randomness import seeded
-from art_s2o.threat import ThreatModel, per_sample
+from art_s2o.evaluation.verdict import Verdict, verify
+from art_s2o.support.hardware import DeviceLike
+from art_s2o.support.randomness import seeded
+from art_s2o.threat import Bounds, NormLike, ThreatModel
+
+
+def _judge(threat: ThreatModel, x: Tensor, y: Tensor, subjects: Sequence[Subject], examples: Tensor) -> Verdict:
+    """With a row for each subject, on the CPU."""
+    verdicts = [verify(s.logits, threat, x.to(s.device), y.to(s.device), examples) for s in subjects]
+    return Verdict(*(torch.stack([row.cpu() for row in rows]) for rows in zip(*verdicts, strict=True)))
 
 
 def transfer(
-    sources: Mapping[str, Any],
-    x: Any,
-    y: Any = None,
+    sources: Mapping[str, Model],
+    x: Data,
+    y: ArrayLike | None = None,
     *,
-    targets: Mapping[str, Any] | None = None,
+    targets: Mapping[str, Model] | None = None,
     eps: float | str,
-    norm: Any = "Linf",
-    bounds: Any = None,
-    attack: Any = "pgd-20",
+    norm: NormLike = "Linf",
+    bounds: Bounds | None = None,
+    attack: object = "pgd-20",
     batch_size: int = 256,
-    device: str | torch.device | None = None,
+    device: DeviceLike = None,
     seed: int = 0,
 ) -> TransferTable:
-    """Attack each of ``sources``, by name, and score each of ``targets``, which are the sources if not given."""
+    """Black-box transfer: attack each source, and give each target's accuracy and transfer rate on those examples.
+
+    Args:
+        sources: The models that the examples are made on, by name.
+        targets: The models that are scored; the sources if not given.
+        attack: One attack, by name or as an object. All other arguments are those of :func:`evaluate`.
+    """
     targets = sources if targets is None else targets
     if not (isinstance(sources, Mapping) and isinstance(targets, Mapping) and sources and targets):
         raise ValueError("sources and targets must map names to models, such as {'pgd': model}")
@@ -49,30 +66,21 @@ def transfer(
         count, rejected, clean = 0, 0, torch.zeros(len(takers))
         held, eligible, carried = torch.zeros(3, len(makers), len(takers))
         for inputs, labels in checked_chunks(stream, batch_size, threat, makers[0]):
-
-            def right(subject: Any, points: torch.Tensor, labels: torch.Tensor = labels) -> torch.Tensor:
-                return predict(subject.logits(points.to(subject.device))).cpu() == labels.cpu()
-
-            before = torch.stack([right(taker, inputs) for taker in takers])
+            judge = partial(_judge, threat, inputs, labels)
+            before = ~judge(takers, inputs).fooled
             count, clean = count + len(inputs), clean + before.sum(1)
             for row, maker in enumerate(makers):
-                examples = run(maker.quick, inputs.to(maker.device), labels.to(maker.device)).detach().to(inputs)
-                allowed = threat.allows(inputs, examples)
-                examples, rejected = (
-                    torch.where(per_sample(allowed, inputs), examples, inputs),
-                    rejected + int((~allowed).sum()),
-                )
-                after = torch.stack([right(taker, examples) for taker in takers])
-                fooled = before & right(maker, inputs) & ~right(maker, examples)
-                held[row] += (before & after).sum(1)
+                examples = run(maker.quick, inputs.to(maker.device), labels.to(maker.device))
+                after, own = judge(takers, examples), judge([maker], examples)
+                fooled = before & ~judge([maker], inputs).fooled & own.fooled
+                rejected += int((~own.allowed).sum())
+                held[row] += (before & ~after.fooled).sum(1)
                 eligible[row] += fooled.sum(1)
-                carried[row] += (fooled & ~after).sum(1)
+                carried[row] += (fooled & after.fooled).sum(1)
 
     def named(table: torch.Tensor) -> dict[str, Any]:
         rows = [[None if math.isnan(value) else value for value in row] for row in table.tolist()]
         return {source: dict(zip(targets, row, strict=True)) for source, row in zip(sources, rows, strict=True)}
 
-    clean_accuracy = dict(zip(targets, (clean.double() / count).tolist(), strict=True))
-    return TransferTable(
-        name, clean_accuracy, named(held.double() / count), named(carried.double() / eligible), rejected
-    )
+    unattacked = dict(zip(targets, (clean.double() / count).tolist(), strict=True))
+    return TransferTable(name, unattacked, named(held.double() / count), named(carried.double() / eligible), rejected)

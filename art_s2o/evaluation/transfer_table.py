@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from art_s2o import tables
+from art_s2o.support import tables
 
 
 def _rows(table: Mapping[str, Mapping[str, float | None]]) -> list[list[str]]:

@@ -11,10 +11,10 @@ import timm
 import torch
 from torch import nn
 
-from art_s2o.imports import import_object
 from art_s2o.models.registry import find_architecture
 from art_s2o.network import Ensemble, Normalized, count_classes, device_of, frozen, split_normalization
-from art_s2o.randomness import seeded
+from art_s2o.support.imports import import_object
+from art_s2o.support.randomness import seeded
 
 __all__ = ["Origin", "create_model", "fitting_shape", "is_timm_name"]
 
@@ -65,7 +65,7 @@ def create_model(
     if len(names := ([name] if name.startswith(_TIMM_SOURCES) else name.split("+")) * members) > 1:
         options = {"input_shape": input_shape, "pretrained": pretrained, **arguments}
         nets = [create_model(member.strip(), num_classes, **options) for member in names]
-        if mean is None:
+        if mean is None or std is None:
             return Ensemble(nets)
         return Normalized(Ensemble(split_normalization(net)[0] for net in nets), mean, std)
     offered: dict[str, Any] = {"num_classes": num_classes} if num_classes is not None else {}
@@ -84,7 +84,7 @@ def create_model(
             net = _from_factory(name, offered, arguments)
     except TypeError as error:
         raise ValueError(f"cannot build the model {name}: {error}") from error
-    return net if mean is None else Normalized(net, mean, std)
+    return net if mean is None or std is None else Normalized(net, mean, std)
 
 
 def fitting_shape(model: nn.Module, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,29 +1,10 @@
-"""Several networks as one classifier, and getting at each of them."""
-
-import math
-from collections.abc import Iterable
+"""Getting at the members of an ensemble."""
 
 import torch
 from torch import Tensor, nn
 
+from art_s2o.network.portable import Ensemble
 from art_s2o.network.wrappers import as_logits, twin
-
-
-class Ensemble(nn.Module):
-    """The logarithm of the members' mean softmax. Training gives each member its own attack and loss."""
-
-    def __init__(self, members: Iterable[nn.Module]) -> None:
-        super().__init__()
-        self.members = nn.ModuleList(members)
-        if not self.members or len(set(self.members)) < len(self.members):
-            raise ValueError("an ensemble needs one member or more, each a network of its own")
-
-    def forward(self, x: Tensor) -> Tensor:
-        outputs = [member(x) for member in self.members]
-        for index, output in enumerate(outputs):  # exports carry this class alone, so it calls nothing of ours
-            if not isinstance(output, Tensor | torch.fx.Proxy):
-                outputs[index] = output["logits"] if isinstance(output, dict) else output.logits
-        return torch.stack(outputs).float().log_softmax(2).logsumexp(0) - math.log(len(outputs))
 
 
 class _MeanLogits(Ensemble):

@@ -1,23 +1,24 @@
 """Telling whether two models are the same: by their weights, by the steps that they take, and by what they answer."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from art_s2o.network.intercept import Call, Intercept
 from art_s2o.network.modes import device_of, frozen
 from art_s2o.network.wrappers import as_logits, split_normalization
-from art_s2o.randomness import seeded
+from art_s2o.support.randomness import seeded
+from art_s2o.threat import Bounds
 
 _WITNESSED_CLASSES = 10
 
 
-def spelled_out(value: Any, depth: int = 4) -> str:
+def spelled_out(value: object, depth: int = 4) -> str:
     """A plain value as text that is the same in every process; of anything else, only its name."""
     if isinstance(value, Tensor) and value.layout == torch.strided and not (value.is_quantized or value.is_meta):
         value = value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
@@ -46,18 +47,17 @@ def fingerprint(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-class _Steps(TorchFunctionMode):
+class _Steps(Intercept):
     def __init__(self) -> None:
-        super().__init__()
         self.steps: list[str] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [value for value in (*args, *(kwargs or {}).values()) if isinstance(value, int | float | str)]
-        self.steps.append(spelled_out([getattr(func, "__name__", ""), given]))
-        return func(*args, **(kwargs or {}))
+    def handle(self, call: Call) -> object:
+        given = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, int | float | str)]
+        self.steps.append(spelled_out([call.name, given]))
+        return call.run()
 
 
-def _noise(model: nn.Module, shape: Sequence[int], bounds: Any) -> Tensor:
+def _noise(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> Tensor:
     low, high = (np.array(bound, np.float32) for bound in bounds)
     share = np.random.RandomState(0).random_sample((2, *shape))  # this generator's stream never changes
     bottom = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
@@ -65,13 +65,13 @@ def _noise(model: nn.Module, shape: Sequence[int], bounds: Any) -> Tensor:
     return torch.from_numpy((bottom + share * (top - bottom)).astype(np.float32)).to(device_of(model))
 
 
-def _constants(module: nn.Module) -> dict[str, Any]:
+def _constants(module: nn.Module) -> dict[str, object]:
     """Its own attributes, and the buffers that :func:`fingerprint` leaves out."""
     whole = {name: buffer for name, buffer in module.named_buffers(recurse=False) if not buffer.is_floating_point()}
     return {name: value for name, value in vars(module).items() if not name.startswith("_")} | whole
 
 
-def code_fingerprint(model: nn.Module, shape: Sequence[int], bounds: Any) -> str:
+def code_fingerprint(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> str:
     """SHA-256 of each module's settings, and of the operations of one pass with their constants.
 
     It differs wherever in doubt, as between releases of torch, so it is for telling apart and not for matching.
@@ -84,14 +84,14 @@ def code_fingerprint(model: nn.Module, shape: Sequence[int], bounds: Any) -> str
     return hashlib.sha256(spelled_out([taken.steps, settings], 8).encode()).hexdigest()
 
 
-def witness(model: nn.Module, shape: Sequence[int], bounds: Any) -> list[list[float]]:
+def witness(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> list[list[float]]:
     """Some logits on two fixed samples of noise. Code can change where weights do not."""
     with frozen(model), seeded(0), torch.no_grad():
         logits = as_logits(model(_noise(model, shape, bounds)))
     return logits[:, :_WITNESSED_CLASSES].float().nan_to_num(0, 0, 0).tolist()
 
 
-def agree(first: Any, second: Any) -> bool:
+def agree(first: ArrayLike, second: ArrayLike) -> bool:
     """Equal up to the rounding of another device."""
     first, second = (torch.as_tensor(values).nan_to_num(0, 0, 0) for values in (first, second))
     return first.shape == second.shape and bool((first - second).abs().max() <= 1e-3 * second.abs().max() + 1e-6)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from art_s2o import hardware
+from art_s2o.support import hardware
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -20,7 +20,7 @@ def supernets(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if callable(getattr(type(module), "sampled", None))]
 
 
-def autocast(device: torch.device, enabled: bool = True) -> AbstractContextManager[Any]:
+def autocast(device: torch.device, enabled: bool = True) -> AbstractContextManager[object]:
     """bfloat16, without the cache of casts, which would keep every point that an attack visits."""
     return torch.autocast(device.type, torch.bfloat16, cache_enabled=False) if enabled else nullcontext()
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from art_s2o import hardware
 from art_s2o.network.modes import supernets
 from art_s2o.network.rounded import Rounded
 from art_s2o.network.wrappers import Forward, as_logits, twin
-from art_s2o.randomness import seeded
+from art_s2o.support import hardware
+from art_s2o.support.randomness import seeded
 
 _FOLDABLE = {(nn.Conv2d, nn.BatchNorm2d), (nn.Conv1d, nn.BatchNorm1d), (nn.Linear, nn.BatchNorm1d)}
 

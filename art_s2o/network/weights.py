@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_s2o import store
-from art_s2o.network.wrappers import Normalized, split_normalization
+from art_s2o.network.portable import Normalized
+from art_s2o.network.wrappers import split_normalization
+from art_s2o.support import store
+from art_s2o.support.store import Weights
 
-Weights = dict[str, Tensor]
 Statistics = tuple[Tensor, Tensor]
 
 _USUAL = re.compile(r"((state_dict|model_state_dict|model_state|model|net|network|weights|module)\.)*")
@@ -28,7 +29,7 @@ def weights_file(path: store.StrPath) -> tuple[Path, str | None]:
     return (Path(name), key) if mark and not Path(path).exists() else (Path(path), None)
 
 
-def _leaves(saved: Mapping[Any, Any], holder: str = "") -> Iterator[tuple[str, str, Any]]:
+def _leaves(saved: Mapping[str, object], holder: str = "") -> Iterator[tuple[str, str, Any]]:
     """Each value with its whole dotted name, and that of the dictionary which holds it."""
     for key, value in saved.items():
         name = f"{holder}{key}".replace("_orig_mod.", "")
@@ -77,7 +78,7 @@ def _alike(first: Statistics, second: Statistics) -> bool:
     return all((len(a) == len(b) or 1 in (len(a), len(b))) and torch.allclose(a, b, atol=1e-6) for a, b in pairs)
 
 
-def _normaliser(rest: Mapping[str, Any], path: store.StrPath) -> tuple[Statistics | None, list[str]]:
+def _normaliser(rest: Mapping[str, object], path: store.StrPath) -> tuple[Statistics | None, list[str]]:
     """The input's mean and std among what is no part of the network, and the names that they have."""
     means, stds = ({m[1] or "": m[0] for m in map(kind.fullmatch, rest) if m} for kind in _STATISTICS)
     pairs = [(name, stds[stem]) for stem, name in means.items() if stem in stds]

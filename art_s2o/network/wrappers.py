@@ -3,13 +3,12 @@
 import copy
 from collections.abc import Callable, Mapping
 from itertools import chain
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from art_s2o import hardware
+from art_s2o.network.portable import Normalized
+from art_s2o.support import hardware
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -21,29 +20,6 @@ _HOLDERS = {
     "ModelEmaV2": "module",
     "ModelEmaV3": "module",
 }
-
-
-class Normalized(nn.Module):
-    """``net((x - mean) / std)``. A vector of means is per channel; other shapes broadcast against the batch."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, net: nn.Module, mean: Any, std: Any, *, per_channel: bool = True) -> None:
-        super().__init__()
-        self.net = net
-        device = next((tensor.device for tensor in (*net.parameters(), *net.buffers())), None)
-        for name, value in (("mean", mean), ("std", std)):
-            value = np.array(value) if isinstance(value, np.ndarray) else value  # torch refuses negative strides
-            tensor = torch.as_tensor(value, dtype=torch.float32).detach().to(device, copy=True)
-            if per_channel and tensor.ndim == 1:
-                tensor = tensor.reshape(-1, 1, 1)
-            self.register_buffer(name, tensor, persistent=False)
-        if not (self.std > 0).all():
-            raise ValueError(f"std must be above zero, not {std}")
-
-    def forward(self, x: Tensor) -> Any:
-        return self.net((x - self.mean) / self.std)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -66,11 +42,11 @@ def split_normalization(model: nn.Module) -> tuple[nn.Module, Tensor, Tensor]:
 
 def twin(model: nn.Module, swaps: Mapping[nn.Module, nn.Module] | None = None) -> nn.Module:
     """A copy of ``model`` that shares its tensors, with each module in ``swaps`` replaced by its stand-in."""
-    kept: dict[int, Any] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    kept: dict[int, object] = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     return copy.deepcopy(model, kept | {id(module): stand_in for module, stand_in in (swaps or {}).items()})
 
 
-def as_logits(output: Any) -> Tensor:
+def as_logits(output: object) -> Tensor:
     if isinstance(output, Tensor):
         return output
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)

@@ -1,14 +1,14 @@
-"""Recipes: YAML files of :class:`art_s2o.settings.Recipe` fields. ``base`` names a recipe, file or run."""
+"""Recipes: YAML files of :class:`art_s2o.recipes.settings.Recipe` fields. ``base`` names a recipe, file or run."""
 
 import json
+from functools import reduce
 from pathlib import Path
-from typing import Any
 
-from art_s2o.recipes.merging import merge
+from art_s2o.recipes.merging import Fields, is_run, merge
 from art_s2o.recipes.reading import MAX_BYTES, read_yaml
-from art_s2o.settings import Recipe, Search
-
-__all__ = ["load_recipe", "load_search", "names", "read_yaml"]
+from art_s2o.recipes.resuming import Kind, flat
+from art_s2o.recipes.settings import Provenance, Recipe, SearchRecipe
+from art_s2o.support import migrations
 
 MAX_BASES = 16
 _FOLDER = Path(__file__).parent
@@ -19,18 +19,15 @@ def names(searches: bool = False) -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.yaml") if path.stem.startswith("search-") == searches)
 
 
-def _of_run(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())["recipe"])
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(f"{path} is damaged") from None
-
-
-def _fields(source: str, folder: Path, seen: tuple[Path, ...] = ()) -> dict[str, Any]:
+def _layers(source: str, folder: Path, seen: tuple[Path, ...] = ()) -> list[tuple[str | None, Fields]]:
+    """The fields of ``source`` and of its bases, the deepest first, each with its name if it is a shipped recipe."""
     shipped = [*names(), *names(searches=True)]
     path = (_FOLDER / f"{source}.yaml" if source in shipped else folder / source).resolve()
-    if (path / "run.json").is_file():
-        return _of_run(path / "run.json")
+    if is_run(path):
+        try:
+            return [(None, migrations.settings(json.loads((path / "run.json").read_bytes())["recipe"]))]
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"{path / 'run.json'} is damaged") from None
     if not path.is_file():
         raise ValueError(f"{source} is neither a file nor a run, nor one of the recipes {', '.join(shipped)}")
     if path in seen:
@@ -42,15 +39,29 @@ def _fields(source: str, folder: Path, seen: tuple[Path, ...] = ()) -> dict[str,
     if not isinstance(fields, dict):
         raise ValueError(f"{path} must hold lines of the form `name: value`")
     fields = {str(key).replace("-", "_"): value for key, value in fields.items()}
-    base = fields.pop("base", None)
-    return fields if base is None else merge(_fields(str(base), path.parent, (*seen, path)), fields)
+    below = [] if (base := fields.pop("base", None)) is None else _layers(str(base), path.parent, (*seen, path))
+    return [*below, (source if source in shipped else None, fields)]
 
 
-def load_recipe(source: str, **changes: Any) -> Recipe:
-    """Read a recipe by name, from a file or from a run, with ``changes`` on top."""
-    return Recipe.parse(merge(_fields(str(source), Path()), changes))
+def _load(kind: type[Kind], source: str, changes: Fields) -> Kind:
+    layers = [*_layers(str(source), Path()), (None, changes)]
+    recipe = kind.parse(reduce(merge, [fields for _, fields in layers]))
+    given = {key for name, fields in layers if name is None for key in flat(fields)}
+    untouched = {key: value for key, value in flat(recipe.model_dump()).items() if key not in given}
+    recipe._provenance = Provenance(next((name for name, _ in layers[::-1] if name), None), untouched)
+    return recipe
 
 
-def load_search(source: str, **changes: Any) -> Search:
-    """Likewise, for the architecture search."""
-    return Search.parse(merge(_fields(str(source), Path()), changes))
+def load_recipe(source: str, **changes: object) -> Recipe:
+    """The checked settings of a run, to pass to :func:`art_s2o.runs.train.train`.
+
+    Args:
+        source: A shipped recipe's name, a YAML file or a run folder.
+        **changes: Settings that replace its own, by the names of the command's flags. What depends on one follows it.
+    """
+    return _load(Recipe, source, changes)
+
+
+def load_search(source: str, **changes: object) -> SearchRecipe:
+    """The checked settings for :func:`art_s2o.search.search`. The arguments are those of :func:`load_recipe`."""
+    return _load(SearchRecipe, source, changes)

@@ -1,20 +1,27 @@
 """Changing a recipe: what is not touched stays, and what depends on a change follows it or is refused."""
 
 from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from art_s2o.settings import Search
+from art_s2o.recipes.settings import SearchRecipe
+
+Fields = Mapping[str, Any]
 
 _ONE_STEP, _WITH_BETA = {"fast", "nfgsm"}, {"trades", "mart"}
 
 
-def _value(fields: Mapping[str, Any], name: str) -> Any:
+def is_run(folder: str | PathLike[str]) -> bool:
+    return (Path(folder) / "run.json").is_file()
+
+
+def _value(fields: Fields, name: str) -> Any:
     """As it is meant, so that 8/255 equals its number and a default equals its absence."""
-    return getattr(Search.parse({name: fields[name]} if name in fields else {}), name)
+    return getattr(SearchRecipe.parse({name: fields[name]} if name in fields else {}), name)
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merge(base: Fields, changes: Fields) -> Fields:
     merged = {**base, **changes}
 
     def changed(*names: str) -> bool:
@@ -45,7 +52,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         if name in changes and not changed(owner):
             merged[name] = _value(base, name) | _value(changes, name)
     start = Path(_value(changes, "init_weights") or "").expanduser()
-    from_run = changed("init_weights") and any((folder / "run.json").is_file() for folder in (start, start.parent))
+    from_run = changed("init_weights") and (is_run(start) or is_run(start.parent))
     if from_run or (changed("pretrained", "model") and _value(merged, "pretrained")):
         reset("mean", "std")  # these belong to the weights
     if changed("extra_data") and base.get("extra_data"):

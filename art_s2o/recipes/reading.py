@@ -1,5 +1,6 @@
 """YAML within limits. A few hundred bytes of aliases can otherwise stand for gigabytes."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import yaml
@@ -8,7 +9,7 @@ MAX_BYTES, MAX_DEPTH, MAX_ALIASES = 2**16, 10, 16
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
         keys = set()
         for key in (str(key.value).replace("-", "_") for key, _ in node.value):
             if key in keys:

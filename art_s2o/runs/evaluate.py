@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from art_s2o import distributed, store
 from art_s2o.evaluation import Report, TransferTable, evaluate_ensemble, transfer
 from art_s2o.network import fingerprint
-from art_s2o.runs.folder import load_model
+from art_s2o.runs.loading import load_model
 from art_s2o.runs.targets import Target
-from art_s2o.units import format_radius
+from art_s2o.support import hardware, store
+from art_s2o.support.group import join
+from art_s2o.threat import format_radius
 
 
-def tag(*settings: Any) -> str:
+def tag(*settings: object) -> str:
     """For a file's name, so that other settings never replace it."""
     return hashlib.sha256(repr(settings).encode()).hexdigest()[:12]
 
@@ -37,13 +37,18 @@ def evaluate_target(
 
     The default name holds all that sets the report apart, so one evaluation never replaces another.
     """
-    place = distributed.choose_device(device)
-    distributed.join(place)
+    place, group = join(device)
     others = {str(folder): load_model(folder) for folder in sources}
     own, theirs = fingerprint(target.model), list(map(fingerprint, others.values()))
     if own in theirs:
         raise ValueError("a black-box source must be trained separately, and one of these is the model itself")
-    parts = [target.label, *attacks, target.threat.norm, format_radius(target.threat.eps), str(len(target.samples))]
+    parts = [
+        target.label,
+        *attacks,
+        target.threat.norm.name,
+        format_radius(target.threat.eps),
+        str(len(target.samples)),
+    ]
     parts += [f"from_{other[:4]}" for other in theirs]
     stem = re.sub(r"[^\w.+=-]+", "_", "-".join(parts))[:150]
     folder = target.folder if out is None else out.parent
@@ -51,13 +56,11 @@ def evaluate_target(
     settings = [list(attacks), target.threat.eps, sorted(options.items()), theirs]
     key = tag(settings, own, target.samples.fingerprint(), examples is None)
     state = folder / f".{stem}-{key}.state"
-    with store.locked(state, active=distributed.rank() == 0):
+    with store.locked(state, active=group.rank == 0):
         report = evaluate_ensemble(
             target.model,
             target.samples,
-            eps=target.threat.eps,
-            norm=target.threat.norm,
-            bounds=target.threat.bounds,
+            **target.threat.arguments,
             attacks=list(attacks),
             device=place,
             class_names=target.class_names,
@@ -68,12 +71,12 @@ def evaluate_target(
             **options,
         )
         setup = report.setup
-        setup["selection"] = target.selection.record()
-        report.warnings[:0] = target.selection.notes
+        setup.selection = target.chosen.selection
+        report.warnings[:0] = target.chosen.notes
         keys = ("weights_fingerprint", "code_fingerprint", "data_fingerprint", "bounds", "selection")
         name = f"{stem}-{tag(settings, [setup[key] for key in keys])}"
         path = folder / f"{name if out is None else out.name.removesuffix('.json').removesuffix('.html')}.json"
-        if distributed.rank() == 0:
+        if group.rank == 0:
             report.save(path)
             report.save_html(path.with_suffix(".html"), f"Robustness of {target.name}")
             if examples is not None:
@@ -88,15 +91,5 @@ def transfer_between(
 ) -> TransferTable:
     """The source-by-target table of ``target`` and other runs, on the target's data."""
     models = {target.name: target.model} | {str(folder): load_model(folder) for folder in others}
-    threat = target.threat
-    place: torch.device = distributed.choose_device(device)
-    return transfer(
-        models,
-        target.samples,
-        eps=threat.eps,
-        norm=threat.norm,
-        bounds=threat.bounds,
-        attack=attack,
-        device=place,
-        **options,
-    )
+    options |= target.threat.arguments
+    return transfer(models, target.samples, attack=attack, device=hardware.choose_device(device), **options)

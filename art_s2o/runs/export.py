@@ -2,22 +2,22 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from art_s2o import distributed, hardware
 from art_s2o.attacks.descent import input_gradient
 from art_s2o.attacks.losses import margin
 from art_s2o.data.sources import dataset_name
 from art_s2o.evaluation import Report
 from art_s2o.evaluation.subject import examined
-from art_s2o.export import Submission, export_robustbench, export_timm
-from art_s2o.export.boards import Board, find_board, shortfalls
+from art_s2o.export.order import Order, Written, find_format
+from art_s2o.export.original import check_name
+from art_s2o.export.zoo.boards import Board, find_board, shortfalls
 from art_s2o.runs.evaluate import evaluate_target
 from art_s2o.runs.folder import Run
 from art_s2o.runs.reports import Reports
-from art_s2o.runs.targets import Selection, Target, select
+from art_s2o.runs.targets import Target, select
+from art_s2o.support import hardware
 from art_s2o.threat import ThreatModel
 
 # What the standard suite spends on a sample that withstands it.
@@ -26,7 +26,7 @@ _PREPROCESSING = "Res256Crop224"
 
 
 class RunExport:
-    """A run's weights on their way to RobustBench.
+    """A run's weights on their way to RobustBench, or into another format.
 
     Args:
         dataset: The data set's name, if the run's data were a folder.
@@ -50,7 +50,7 @@ class RunExport:
         unit = 1.0 if low >= 0 and high <= 1 else high - low
         self.threat = ThreatModel(self.run.threat.eps / unit if eps is None else eps, self.run.threat.norm)
         own_units = self.run.threat.with_eps(self.threat.eps * unit)
-        self.board: Board | None = find_board(self.dataset, self.threat.norm, self.threat.eps)
+        self.board: Board | None = find_board(self.dataset, self.threat)
         self._accepted = self._accepted_report()
         self.report = self._accepted or self._reports.best(own_units, self.dataset)
 
@@ -67,9 +67,9 @@ class RunExport:
         """From a few timed passes and the share of samples expected to survive."""
         assert self.board is not None
         surviving = 0.5 if self.report is None else max(self.report.robust_accuracy, 0.01)
-        with examined(self.model, distributed.choose_device(device)) as subject:
+        with examined(self.model, hardware.choose_device(device)) as subject:
             count = 16 if hardware.describe(subject.device).is_host else 256
-            x = torch.full((count, *self.run.data["shape"]), 0.5, device=subject.device)
+            x = torch.full((count, *self.run.data.shape), 0.5, device=subject.device)
             subject.meet(x)
             seconds = []
             for _ in range(2):
@@ -89,43 +89,20 @@ class RunExport:
         if self.run.threat.extent != (0, 1):
             raise ValueError("a board's evaluation takes input in [0, 1], and this run has other bounds")
         samples = self.board.test_set(self.imagenet, _PREPROCESSING)
-        name, selection = self.run.folder.resolve().name, select(Selection(samples, False, self.dataset), [self.run])
-        target = Target(
-            name, self.model, selection, self.run.data["classes"], self.threat, self.run.reports, self.weights
-        )
+        name, selection = self.run.folder.resolve().name, select(samples, False, self.dataset, [self.run])
+        target = Target(name, self.model, selection, self.run.data.classes, self.threat, self.run.reports, self.weights)
         self.report = evaluate_target(target, ["standard"], device=device, batch_size=batch_size)[0]
 
-    def to_robustbench(self, name: str, out: Path, additional_data: bool | None = None, **details: Any) -> Submission:
-        recipe, outside = self.run.recipe, self.run.outside_data
-        if additional_data is None and ("real" in outside or ("pretrained" in outside and self.dataset != "imagenet")):
-            additional_data = True
-        return export_robustbench(
+    def write(self, format: str, name: str, out: Path, overwrite: bool = False, **details: object) -> Written:
+        run, data = self.run, self.run.data
+        known = data.shape, run.recipe.bounds, data.classes, self.dataset, self.threat, self.report, run.outside_data
+        order = Order(
             self.model,
-            name,
+            check_name(name, "the name"),
             out,
-            dataset=self.dataset,
-            norm=self.threat.norm,
-            eps=self.threat.eps,
-            report=self.report,
-            additional_data=additional_data,
-            input_shape=self.run.data["shape"],
-            bounds=recipe.bounds,
-            imagenet=self.imagenet,
-            generated_data="generated" in outside,
-            caveat=self.run.unfinished,
-            **details,
+            *known,
+            run.unfinished,
+            overwrite,
+            details | {"imagenet": self.imagenet},
         )
-
-    def to_timm(self, name: str, out: Path, overwrite: bool = False) -> Path:
-        data = self.run.data
-        return export_timm(
-            self.model,
-            name,
-            out,
-            report=self.report,
-            input_shape=data["shape"],
-            class_names=data["classes"],
-            bounds=self.run.recipe.bounds,
-            caveat=self.run.unfinished,
-            overwrite=overwrite,
-        )
+        return find_format(format)(order)

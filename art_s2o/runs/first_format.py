@@ -13,8 +13,8 @@ from art_s2o.data.folders import class_folders, read_folder
 from art_s2o.data.images import ImageFiles
 from art_s2o.data.samples import Samples
 from art_s2o.data.sources import Source
+from art_s2o.recipes.settings import Recipe
 from art_s2o.runs.folder import Run
-from art_s2o.settings import Recipe
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp"}
 
@@ -33,16 +33,16 @@ def _fingerprint(samples: Samples) -> str:
 def _images(folder: Path, run: Run) -> Samples:
     """Format 1 knew fewer extensions, and followed no links within a class."""
     folders = class_folders(folder.resolve())
-    samples = read_folder(folder, run.data["classes"] or sorted(folders), run.data["shape"])
+    samples = read_folder(folder, run.data.classes or sorted(folders), run.data.shape)
     paths = cast(ImageFiles, samples.x).paths
     listed = {path for part in folders.values() for path in part.rglob("*") if path.suffix.lower() in _SUFFIXES}
     return samples.subset(torch.tensor([row for row, path in enumerate(paths) if path in listed]).long())
 
 
 def _pools(place: str, run: Run) -> Iterator[Samples]:
-    if not run.data["classes"] or not Path(place).is_absolute() or Path(place).is_file():
+    if not run.data.classes or not Path(place).is_absolute() or Path(place).is_file():
         with suppress(ValueError, OSError):
-            yield Source(place, run.data["shape"]).to_add()
+            yield Source(place, run.data.shape).to_add()
     if Path(place).is_absolute() and Path(place).is_dir():
         for folder in (*(path for path in Path(place).iterdir() if path.name.lower() == "train"), Path(place)):
             with suppress(ValueError, OSError):
@@ -51,7 +51,7 @@ def _pools(place: str, run: Run) -> Iterator[Samples]:
 
 def find(run: Run, place: str, part: int = 0) -> tuple[Samples, Samples | None] | None:
     """The run's training data (``part`` 1: its extra data) if they are at ``place``, and any tenth kept back."""
-    wanted = run.data["fingerprint"][part]
+    wanted = run.data.fingerprint[part]
     for pool in _pools(place, run):
         if _fingerprint(pool) == wanted:
             return pool, None

@@ -4,71 +4,63 @@ import json
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Self
 
-import numpy as np
+from pydantic import BeforeValidator, Field
 from torch import nn
 
-from art_s2o import store
 from art_s2o.data.sources import dataset_name
 from art_s2o.models import create_model
-from art_s2o.network import load_weights
 from art_s2o.network.weights import weights_file
-from art_s2o.randomness import seeded
-from art_s2o.settings import Recipe
+from art_s2o.recipes import is_run
+from art_s2o.recipes.settings import Recipe
+from art_s2o.support import migrations, store
+from art_s2o.support.errors import DamagedFile
+from art_s2o.support.randomness import seeded
+from art_s2o.support.records import Keyed, Record
 from art_s2o.threat import ThreatModel
 
-FORMAT_VERSION = 2
-_KIND = "art_s2o run"
-_DATA = ("shape", "num_classes", "classes", "fingerprint")
+
+class DataDescription(Keyed):
+    """A run's data. The fingerprints are of the training data and then of any extra data."""
+
+    shape: list[int]
+    num_classes: int
+    classes: list[str] | None
+    fingerprint: list[str]
+    test_fingerprint: str | None = None
 
 
 @dataclass
-class Run:
-    """What ``run.json`` holds."""
+class Run(Record):
+    """A run folder, and what its ``run.json`` holds. ``base`` is the shipped recipe that it rests on."""
 
-    folder: Path
-    recipe: Recipe
-    data: dict[str, Any]
+    kind, version = "art_s2o run", 2
+
+    folder: Annotated[Path, Field(exclude=True)]
+    recipe: Annotated[Recipe, BeforeValidator(lambda fields: Recipe.parse(migrations.settings(fields)))]
+    data: DataDescription
     versions: dict[str, str]
     finished: bool = False
     shortcuts: str | None = None
     code: dict[str, str] = field(default_factory=dict)
     inherited: list[str] = field(default_factory=list)
-    split_by_place: bool = False
+    base: str | None = None
 
     @classmethod
-    def open(cls, folder: store.StrPath) -> "Run":
-        folder = Path(folder)
+    def open(cls, folder: store.StrPath) -> Self:
         if not is_run(folder):
             raise ValueError(f"{folder} is not a run folder: it has no run.json")
-        record = store.read_record(folder / "run.json", _KIND, FORMAT_VERSION)
-        try:
-            data = record["data"] | {key: record["data"][key] for key in _DATA}
-            run = cls(folder, Recipe.parse(record["recipe"]), data, record["versions"], record["finished"])
-        except (KeyError, TypeError, IndexError, ValueError) as error:
-            raise ValueError(f"{folder / 'run.json'} is damaged: {error!r}") from None
-        run.shortcuts, run.code, run.inherited = (
-            record.get("shortcuts"),
-            record.get("code", {}),
-            record.get("inherited", []),
-        )
-        run.split_by_place = "test_fingerprint" not in data
-        return run
+        return cls.load(Path(folder, "run.json"), folder=Path(folder))
 
-    def save(self) -> None:
-        record = {
-            "recipe": self.recipe.model_dump(),
-            "data": self.data,
-            "versions": self.versions,
-            "finished": self.finished,
-            "shortcuts": self.shortcuts,
-            "code": self.code,
-            "inherited": self.inherited,
-        }
-        store.write_record(self.folder / "run.json", _KIND, 1 if self.split_by_place else FORMAT_VERSION, record)
+    def write(self) -> None:
+        self.save(self.folder / "run.json", **({"format_version": 1} if self.split_by_place else {}))
+
+    @property
+    def split_by_place(self) -> bool:
+        """It is of format 1."""
+        return "test_fingerprint" not in self.data.model_fields_set
 
     @property
     def threat(self) -> ThreatModel:
@@ -138,17 +130,17 @@ class Run:
         if last.exists() and (unvalidated or self.recipe.validation_size == 0):
             return last
         if history or last.exists():
-            raise ValueError(f"{path} is missing; {self.how_to_mend}")
+            raise DamagedFile(f"{path} is missing", self.how_to_mend)
         raise ValueError(f"{self.folder} has no weights yet: its first epoch has not finished")
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[store.State]:
         path = self.folder / "metrics.jsonl"
         try:
             return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
         except ValueError:
-            raise ValueError(f"{path} is damaged; {self.how_to_mend}") from None
+            raise DamagedFile(f"{path} is damaged", self.how_to_mend) from None
 
-    def save_history(self, history: Sequence[Mapping[str, Any]]) -> None:
+    def save_history(self, history: Sequence[Mapping[str, object]]) -> None:
         store.write_text(self.folder / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in history))
 
     def build_model(self, pretrained: bool = False) -> nn.Module:
@@ -156,18 +148,14 @@ class Run:
         with seeded(recipe.seed):
             return create_model(
                 recipe.model,
-                self.data["num_classes"],
-                input_shape=self.data["shape"],
+                self.data.num_classes,
+                input_shape=self.data.shape,
                 pretrained=pretrained,
                 members=recipe.members,
                 mean=recipe.mean,
                 std=recipe.std,
                 **recipe.model_args,
             )
-
-
-def is_run(folder: store.StrPath) -> bool:
-    return (Path(folder) / "run.json").is_file()
 
 
 def run_of(weights: str | None) -> Run | None:
@@ -183,25 +171,3 @@ def has_progress(folder: Path) -> bool:
     """Whether ``folder`` holds a run that has saved anything beside its settings."""
     first = ("run.json", "samples.safetensors", "tensorboard")
     return is_run(folder) and any(path.name not in first for path in folder.glob("[!.]*"))
-
-
-def _seen_by(folder: Path) -> np.ndarray:
-    from art_s2o.runs.splits import Seen  # which needs this module
-
-    return Seen.of(Run.open(folder)).all
-
-
-def load_model(run_dir: store.StrPath, weights: str = "best") -> nn.Module:
-    """A run's model on the CPU and in eval mode: raw input in, logits out.
-
-    Args:
-        weights: ``"best"``, by robust validation accuracy, or ``"last"``.
-    """
-    run = Run.open(run_dir)
-    model = run.build_model()
-    path = run.weights(weights)
-    vars(model)["seen_samples"] = partial(_seen_by, run.folder.resolve())  # for evaluate
-    try:
-        return load_weights(model, path).eval()
-    except ValueError as error:
-        raise ValueError(f"{error}; {run.how_to_mend}" if "is damaged" in str(error) else str(error)) from None

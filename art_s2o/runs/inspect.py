@@ -6,19 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from art_s2o import distributed, store
 from art_s2o.attacks import PGD
 from art_s2o.data.arrays import as_inputs, hard
 from art_s2o.evaluation.subject import examined
-from art_s2o.network.layers import Calls, Tap, called_layers, listening
-from art_s2o.randomness import seeded
+from art_s2o.network.layers import called_layers
+from art_s2o.network.taps import inputs_of
+from art_s2o.pages.run import run_page
 from art_s2o.runs.evaluate import tag
 from art_s2o.runs.folder import Run, is_run
-from art_s2o.runs.page import render_run_page
 from art_s2o.runs.reports import Reports
 from art_s2o.runs.splits import used_by
 from art_s2o.runs.targets import Target
 from art_s2o.statistics import WeightStatistics, weight_statistics
+from art_s2o.support import hardware, store
+from art_s2o.support.randomness import seeded
 
 _FEWEST_POINTS, _MOST_POINTS = 8, 1000
 
@@ -28,22 +29,17 @@ def feature_map(target: Target, device: torch.device, samples: int, batch_size: 
     from sklearn.manifold import TSNE
 
     shown, threat = target.samples.spaced(min(_MOST_POINTS, max(_FEWEST_POINTS, samples))), target.threat
-    attack = PGD(threat.eps, norm=threat.norm, bounds=threat.bounds, seed=0)
-    calls: Calls = []
+    attack = PGD(**threat.arguments, seed=0)
+    features = []
     with seeded(0), examined(target.model, device) as subject:
         for x, y in shown.blocks(batch_size):
-            x = as_inputs(x, threat, device)
-            subject.meet(x)
-            examples, (name, head) = (
-                attack.run(subject.quick, x, hard(y).to(device)),
-                called_layers(subject.model, x).popitem(),
-            )
-            with listening({name: Tap(name, head, calls, output=False)}):
+            subject.meet(x := as_inputs(x, threat, device))
+            examples = attack.run(subject.quick, x, hard(y).to(device))
+            with inputs_of(dict([called_layers(subject.model, x).popitem()])) as calls:
                 subject.logits(examples)
-        features = torch.cat([inputs.flatten(1) for _, inputs in calls]).cpu().numpy()
-        points = TSNE(perplexity=min(30, (len(features) - 1) / 3), init="random", random_state=0).fit_transform(
-            features
-        )
+            features += [inputs.flatten(1).cpu() for _, inputs in calls]
+        mapping = TSNE(perplexity=min(30, (sum(map(len, features)) - 1) / 3), init="random", random_state=0)
+        points = mapping.fit_transform(torch.cat(features).numpy())
     return points, hard(shown.y).numpy()
 
 
@@ -59,26 +55,16 @@ def inspect_target(
     **options: Any,
 ) -> tuple[WeightStatistics, Path]:
     """Write ``NAME.json`` and the page ``NAME.html``. A run's statistics are on its training data if ``own_data``."""
-    run, place, threat = Run.open(source) if is_run(source) else None, distributed.choose_device(device), target.threat
+    run, place, threat = Run.open(source) if is_run(source) else None, hardware.choose_device(device), target.threat
     data = used_by(run)[0] if run and own_data else target.samples
-    statistics = weight_statistics(
-        target.model,
-        data,
-        eps=threat.eps,
-        norm=threat.norm,
-        bounds=threat.bounds,
-        samples=samples,
-        batch_size=batch_size,
-        training_samples=len(data),
-        device=place,
-        **options,
-    )
-    settings = [statistics.setup, threat.eps, threat.bounds, data.fingerprint(), batch_size, sorted(options.items())]
-    stem = f"statistics-{statistics.setup['estimator']}-{tag(settings)}"
+    settings = [threat.eps, threat.bounds, data.fingerprint(), batch_size, sorted(options.items())]
+    options |= threat.arguments | {"samples": samples, "batch_size": batch_size, "training_samples": len(data)}
+    statistics = weight_statistics(target.model, data, device=place, **options)
+    stem = f"statistics-{statistics.setup.estimator}-{tag([dict(statistics.setup), *settings])}"
     path = (out or (run.folder if run else Path()) / stem).with_suffix(".json")
     statistics.save(path)
     history, report = (run.history(), Reports(run, target.label).best(threat)) if run else ([], None)
     points = feature_map(target, place, samples, batch_size)
-    page = render_run_page(target.name, report, history, statistics, points, target.class_names)
+    page = run_page(target.name, report, history, statistics, points, target.class_names)
     store.write_text(path.with_suffix(".html"), page)
     return statistics, path

@@ -1,13 +1,12 @@
 """A recipe's optimiser and schedule, both from timm. The schedule is a function of the update count alone."""
 
-from typing import Any
-
 import torch
 from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler, MultiStepLRScheduler, PolyLRScheduler
 from torch import nn
 
-from art_s2o.settings import Recipe
+from art_s2o.recipes.settings import Recipe
+from art_s2o.training.schedule import Scheduler
 
 
 def create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
@@ -24,7 +23,7 @@ def create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
         raise ValueError(f"cannot create the optimizer {recipe.optimizer!r}: {error}") from error
 
 
-def create_scheduler(optimizer: torch.optim.Optimizer, recipe: Recipe, updates: int) -> Any:
+def create_scheduler(optimizer: torch.optim.Optimizer, recipe: Recipe, updates: int) -> Scheduler:
     warmup = int(recipe.warmup * updates)
     shared = {"warmup_t": warmup, "warmup_lr_init": recipe.lr / (warmup + 1), "t_in_epochs": False}
     if recipe.schedule == "cosine":

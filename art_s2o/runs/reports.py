@@ -2,14 +2,14 @@
 
 import warnings
 from functools import cached_property
-from typing import Any
 
 from art_s2o.data.fingerprint import fingerprint_of
+from art_s2o.data.samples import Samples
 from art_s2o.evaluation import Report
-from art_s2o.export.boards import same_eps
-from art_s2o.runs.folder import Run, load_model
+from art_s2o.runs.folder import Run
+from art_s2o.runs.loading import load_model
 from art_s2o.runs.splits import to_test_on
-from art_s2o.runs.targets import Selection, select
+from art_s2o.runs.targets import select
 from art_s2o.threat import ThreatModel
 
 
@@ -27,21 +27,21 @@ class Reports:
                 self.all += [report] if report.is_on(self.model) else []
 
     @cached_property
-    def _test_set(self) -> Selection | None:
+    def _test_set(self) -> Samples | None:
         try:
             with warnings.catch_warnings(action="ignore"):
-                return select(Selection(*to_test_on(self._run), self._run.benchmark), [self._run])
+                return select(*to_test_on(self._run), self._run.benchmark, [self._run]).samples
         except ValueError:
             return None
 
     def _is_on_test_set(self, report: Report, dataset: str | None) -> bool:
         """A report from Python, or of an earlier release, does not say. It must be on the first of the test samples."""
-        if (selection := report.setup.get("selection")) is not None:
-            return selection["own"] or (dataset is not None and selection["benchmark"] == dataset)
+        if (selection := report.setup.selection) is not None:
+            return selection.own or (dataset is not None and selection.benchmark == dataset)
         if self._test_set is None:
             return False
-        own = fingerprint_of(self._test_set.samples.first(report.samples), self._run.threat)
-        return own == report.setup["data_fingerprint"]
+        own = fingerprint_of(self._test_set.first(report.samples), self._run.threat)
+        return own == report.setup.data_fingerprint
 
     def best(self, threat: ThreatModel | None = None, dataset: str | None = None) -> Report | None:
         """By a strong suite and on most samples, at ``threat`` if that is not the run's own.
@@ -51,13 +51,9 @@ class Reports:
         """
         threat = threat or self._run.threat
 
-        def merit(report: Report) -> tuple[Any, ...]:
-            strong = report.standard or "fast" in report.setup["suite"].split(" + ")
+        def merit(report: Report) -> tuple[float, ...]:
+            strong = report.standard or "fast" in report.setup.suite.split(" + ")
             return strong, report.samples, report.standard, -report.robust_accuracy
 
-        def fits(report: Report) -> bool:
-            own = ThreatModel(report.setup["eps"], report.setup["norm"], report.setup["bounds"])
-            same = (own.norm, own.extent) == (threat.norm, threat.extent) and same_eps(own.eps, threat.eps)
-            return same and self._is_on_test_set(report, dataset or self._run.dataset)
-
-        return next(filter(fits, sorted(self.all, key=merit, reverse=True)), None)
+        fitting = (report for report in sorted(self.all, key=merit, reverse=True) if report.setup.is_at(threat))
+        return next((report for report in fitting if self._is_on_test_set(report, dataset or self._run.dataset)), None)

@@ -4,17 +4,17 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
-from art_s2o import distributed, store
 from art_s2o.network import split_normalization
 from art_s2o.runs.folder import Run
+from art_s2o.support import migrations, store
 from art_s2o.training import Loop
+from art_s2o.training.loop import Epoch
 
 CHECKPOINT_SECONDS = 300
 
 
-def last_good_state(run: Run) -> dict[str, Any] | None:
+def last_good_state(run: Run) -> store.State | None:
     """None if the run has no checkpoint."""
     faults = []
     for path in (path for path in (run.checkpoint, run.previous_checkpoint) if path.exists()):
@@ -25,7 +25,7 @@ def last_good_state(run: Run) -> dict[str, Any] | None:
             continue
         if faults:
             warnings.warn(f"{faults[0]}; going on from the checkpoint before it", stacklevel=2)
-        return state
+        return migrations.checkpoint(state)
     if faults:
         raise ValueError(f"{faults[0]}, and there is no earlier one. Delete it to train from the start")
     return None
@@ -39,7 +39,7 @@ def faults(run: Run) -> Iterator[str]:
         for which in ("last", "best"):
             store.read_state(run.weights(which))
     except ValueError as error:
-        yield str(error).removesuffix(f"; {run.how_to_mend}")
+        yield getattr(error, "fault", str(error))
 
 
 class Saver:
@@ -51,20 +51,18 @@ class Saver:
 
     def _checkpoint(self) -> None:
         self._loop.check_finite()
-        if distributed.rank() == 0:
+        if self._loop.group.rank == 0:
             store.write_state(self._run.checkpoint, self._loop.state_dict(), self._run.previous_checkpoint)
         self._saved_at = time.monotonic()
 
-    def on_shortcuts(self, line: str) -> None:
-        self._run.shortcuts = line
-        if distributed.rank() == 0:
-            self._run.save()
-
     def after_update(self) -> None:
+        group = self._loop.group
+        if self._run.shortcuts != self._loop.shortcuts:
+            self._run.shortcuts = self._loop.shortcuts
+            if group.rank == 0:
+                self._run.write()
         # Ranks have to agree on stopping, which makes them wait for each other: they ask only now and then.
-        if (distributed.world_size() == 1 or self._loop.update.count % 20 == 0) and any(
-            distributed.gather(self._interrupted.is_set())
-        ):
+        if (group.size == 1 or self._loop.update.count % 20 == 0) and any(group.gather(self._interrupted.is_set())):
             self._checkpoint()
             raise KeyboardInterrupt
         if time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
@@ -72,7 +70,7 @@ class Saver:
 
     def write_results(self, best: bool = True) -> None:
         progress, net = self._loop.progress, split_normalization(self._loop.result)[0]
-        if distributed.rank() == 0 and progress.history:
+        if self._loop.group.rank == 0 and progress.history:
             store.write_weights(self._run.folder / "last.safetensors", net.state_dict())
             if best and progress.best_weights is not None:
                 prefix = "" if net is self._loop.result else "net."
@@ -80,6 +78,6 @@ class Saver:
                 store.write_weights(self._run.folder / "best.safetensors", weights)
             self._run.save_history(progress.history)
 
-    def after_epoch(self, record: dict[str, Any]) -> None:
+    def after_epoch(self, record: Epoch) -> None:
         self.write_results(best=self._loop.progress.best is record)
         self._checkpoint()

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from art_s2o import store
 from art_s2o.data import draws
 from art_s2o.data.samples import Samples
 from art_s2o.data.sources import Source
+from art_s2o.recipes.settings import Recipe
 from art_s2o.runs import first_format
 from art_s2o.runs.folder import Run
-from art_s2o.settings import Recipe
+from art_s2o.support import store
+from art_s2o.support.errors import DamagedFile
 
 _FILE = "samples.safetensors"
 
@@ -61,8 +62,8 @@ class Seen:
             return before.followed_by([training, extra], validation)
         try:
             return cls(**{name: ids.numpy() for name, ids in store.read_state(run.folder / _FILE).items()})
-        except ValueError as error:
-            raise ValueError(f"{error}. It says which samples the run has seen; {run.how_to_mend}") from None
+        except DamagedFile as error:
+            raise DamagedFile(error.fault, f"it says which samples the run has seen, and {run.how_to_mend}") from None
 
 
 def _rest(samples: Samples, held: np.ndarray, recipe: Recipe) -> tuple[Samples, Samples | None]:
@@ -82,7 +83,7 @@ def split_again(samples: Samples, recipe: Recipe, seen: Seen) -> tuple[Samples, 
 
 def source_of(run: Run, place: str | None = None) -> Source:
     """The run's own data, or those at ``place``, as its model takes them."""
-    return Source(place or str(run.recipe.data), run.data["shape"], run.data["classes"], run.data["num_classes"])
+    return Source(place or str(run.recipe.data), run.data.shape, run.data.classes, run.data.num_classes)
 
 
 def used_by(run: Run) -> tuple[Samples, Samples | None]:
@@ -90,7 +91,7 @@ def used_by(run: Run) -> tuple[Samples, Samples | None]:
     if run.split_by_place:
         return first_format.split(first_format.require(run, run.recipe.data)[0], run.recipe)
     samples, seen = source_of(run).split("train"), Seen.of(run)
-    if samples.fingerprint() == run.data["fingerprint"][0]:
+    if samples.fingerprint() == run.data.fingerprint[0]:
         return split_again(samples, run.recipe, seen)
     if (training := draws.where(samples, draws.among(samples, seen.trained))) is None:
         raise ValueError(f"none of the samples that {run.folder} trained on is left in {run.recipe.data}; give --data")
@@ -108,6 +109,6 @@ def to_test_on(run: Run, place: str | None = None) -> tuple[Samples, bool]:
     samples = source.to_evaluate()
     if source.undivided and draws.hold_out(samples, 10).any():  # perhaps its own data, moved
         tenth = source.split("test")
-        if tenth.fingerprint() == run.data.get("test_fingerprint"):
+        if tenth.fingerprint() == run.data.test_fingerprint:
             return tenth, True
-    return samples, samples.fingerprint() == run.data.get("test_fingerprint")
+    return samples, samples.fingerprint() == run.data.test_fingerprint

@@ -11,14 +11,17 @@ from torch import nn
 from art_s2o.data import draws
 from art_s2o.data.samples import Samples
 from art_s2o.data.sources import Source, absolute, full_path
-from art_s2o.imports import code_of
 from art_s2o.models import fitting_shape, is_timm_name
 from art_s2o.network import Normalized, load_weights
+from art_s2o.recipes.resuming import Kind, continued
+from art_s2o.recipes.settings import Recipe
 from art_s2o.runs import first_format
-from art_s2o.runs.folder import Run, has_progress, is_run, run_of
+from art_s2o.runs.folder import DataDescription, Run, has_progress, is_run, run_of
 from art_s2o.runs.splits import Seen, split, split_again
-from art_s2o.settings import Recipe
-from art_s2o.versions import package_versions
+from art_s2o.support.errors import DamagedFile
+from art_s2o.support.imports import code_of
+from art_s2o.support.versions import package_versions
+from art_s2o.training.plugins import find_plugins
 
 
 @dataclass
@@ -33,18 +36,23 @@ class Start:
     seen: Seen | None
 
 
-def _resolve(recipe: Recipe, begun: Run | None) -> Recipe:
-    """Paths become absolute. A run that has begun keeps what it worked out for settings that were not given."""
+def resolved(recipe: Kind) -> Kind:
+    """With absolute paths, and with the settings given to plug-ins as those read them."""
     if recipe.eps is None or recipe.data is None:
         raise ValueError(f"{'eps' if recipe.eps is None else 'data'} is not set; give it in the recipe or as a flag")
     changes = {name: full_path(path) for name in ("extra_data", "init_weights") if (path := getattr(recipe, name))}
-    kept = ["amp", "compile", *(["mean", "std"] if recipe.init_weights else [])] if begun else []
-    changes |= {name: getattr(begun.recipe, name) for name in kept if begun and getattr(recipe, name) is None}
+    for kind in find_plugins(recipe.plugins, recipe).values():
+        changes |= recipe.part(kind.Settings).model_dump(mode="json", include=set(recipe.model_extra or ()))
     return recipe.model_copy(update=changes | {"data": absolute(recipe.data)})
 
 
 def _code(recipe: Recipe) -> dict[str, str]:
-    names = [recipe.method, *([] if is_timm_name(recipe.model) else recipe.model.split("+"))]
+    names = [
+        recipe.method,
+        recipe.norm,
+        *recipe.plugins,
+        *([] if is_timm_name(recipe.model) else recipe.model.split("+")),
+    ]
     return {name.strip(): code_of(name.strip()) for name in names if ":" in name}
 
 
@@ -57,23 +65,21 @@ def _open_data(recipe: Recipe, folder: Path, begun: Run | None) -> tuple[Run, Sa
     num_classes = len(source.classes) if source.classes else samples.num_classes
     if num_classes < 2:
         raise ValueError(f"{recipe.data} has only one class")
-    data = {"shape": list(samples.shape), "num_classes": num_classes, "classes": source.classes}
-    run = Run(folder, recipe, data, package_versions(), code=_code(recipe))
+    data = DataDescription(shape=list(samples.shape), num_classes=num_classes, classes=source.classes, fingerprint=[])
+    run = Run(folder, recipe, data, package_versions(), code=_code(recipe), base=recipe._provenance.base)
     if not is_timm_name(recipe.model) and ":" in recipe.model:
-        data["shape"] = list(fitting_shape(run.build_model(), samples.shape))
-    samples = samples if list(samples.shape) == data["shape"] else samples.without_channel()
+        data.shape = list(fitting_shape(run.build_model(), samples.shape))
+    samples = samples if list(samples.shape) == data.shape else samples.without_channel()
     extra = None
     if recipe.extra_data is not None:
         extra = draws.by_content(Source(recipe.extra_data, samples.shape, source.classes, num_classes).to_add())
         if extra.num_classes > num_classes:
             raise ValueError(f"the extra data have {extra.num_classes} classes, and the training data {num_classes}")
-    data |= {"fingerprint": [part.fingerprint() for part in (samples, extra) if part], "test_fingerprint": None}
-    test = None
-    if begun is not None:
-        data["test_fingerprint"] = begun.data["test_fingerprint"]
-    elif not source.benchmark:
+    data.fingerprint, test = [part.fingerprint() for part in (samples, extra) if part], None
+    data.test_fingerprint = None if begun is None else begun.data.test_fingerprint
+    if begun is None and not source.benchmark:
         with suppress(ValueError):  # the test set may come later, and evaluating names its faults
-            data["test_fingerprint"] = (test := source.split("test")).fingerprint()
+            data.test_fingerprint = (test := source.split("test")).fingerprint()
     return run, samples, extra, test
 
 
@@ -104,7 +110,7 @@ def _in_first_format(recipe: Recipe, begun: Run) -> Start:
 
 def _model(run: Run, begun: Run | None) -> nn.Module:
     if begun is not None and (begun.checkpoint.exists() or begun.previous_checkpoint.exists()):
-        model, run.inherited = run.build_model(run.recipe.pretrained and run.recipe.mean is None), begun.inherited
+        model = run.build_model(run.recipe.pretrained and run.recipe.mean is None)
     else:
         model = _first_weights(run, run_of(run.recipe.init_weights))
     if isinstance(model, Normalized) and run.recipe.mean is None:
@@ -116,17 +122,27 @@ def _model(run: Run, begun: Run | None) -> nn.Module:
 def start(recipe: Recipe, folder: Path | None) -> Start:
     """What ``recipe`` trains, going on from the run in ``folder`` if there is one. Writes nothing there."""
     begun = Run.open(folder) if folder is not None and has_progress(folder) else None
-    recipe = _resolve(recipe, begun)
-    if begun is not None and begun.split_by_place:
-        return _in_first_format(recipe, begun)
+    recipe = resolved(recipe)
+    if begun is not None:
+        cure = f"use another --out, or go on with that one: {begun.command}"
+        recipe = continued(recipe, begun.recipe, begun.base, begun.finished, begun.folder, cure)
+        if edited := [name for name, code in begun.code.items() if code_of(name) != code]:
+            raise ValueError(
+                f"{folder} holds a different run: the module of {edited[0]} has been edited since. "
+                "Use another --out, or undo the edit"
+            )
+        if begun.split_by_place:
+            return _in_first_format(recipe, begun)
     run, samples, extra, test = _open_data(recipe, folder or Path(), begun)
-    model = _model(run, begun)
-    if begun is not None and begun.data == run.data:
+    if begun is not None and begun.data != run.data:
+        raise ValueError(f"{folder} holds a run on different data; use another --out")
+    model = _model(run := run if begun is None else replace(begun, recipe=recipe), begun)
+    if begun is not None:
         try:
             seen = Seen.of(begun)
             return Start(run, model, *split_again(samples, recipe, seen), extra, seen)
-        except ValueError as error:
-            warnings.warn(f"{str(error).partition('. It says')[0]}; it is made anew", stacklevel=2)
+        except DamagedFile as error:
+            warnings.warn(f"{error.fault}; it is made anew", stacklevel=2)
     parent = run_of(recipe.init_weights)
     if begun is not None and recipe.init_weights and not Path(recipe.init_weights.partition("#")[0]).exists():
         raise ValueError(f"{recipe.init_weights}, which {folder} started from, is needed again and is gone")

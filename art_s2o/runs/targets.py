@@ -9,40 +9,28 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from art_s2o import store
 from art_s2o.data import draws
 from art_s2o.data.samples import Samples
 from art_s2o.data.sources import Source, absolute, dataset_name
+from art_s2o.evaluation.report import Selection
 from art_s2o.models import create_model, fitting_shape, is_timm_name
 from art_s2o.network import load_weights, split_normalization
-from art_s2o.runs.folder import Run, is_run, load_model, run_of
+from art_s2o.runs.folder import Run, is_run, run_of
+from art_s2o.runs.loading import load_model
 from art_s2o.runs.splits import Seen, to_test_on
-from art_s2o.threat import ThreatModel
-from art_s2o.units import parse_norm
+from art_s2o.support import store
+from art_s2o.threat import ThreatModel, find_norm
 
 _UNTRAINED = ("art_s2o", "timm", "torchvision")  # packages whose factories give random weights
 
 
 @dataclass
-class Selection:
-    """Samples to score, and how they stand to those that the model has seen.
-
-    Attributes:
-        own: They are of the run's own test set.
-        benchmark: The built-in set whose test set they are.
-        left_out: How many were dropped because the run trained or validated on them.
-        overlap: How many such are scored; None if that is unknown.
-    """
+class Chosen:
+    """Samples to score, how they stand to those that the model has seen, and what the user should know of that."""
 
     samples: Samples
-    own: bool = False
-    benchmark: str | None = None
-    left_out: int = 0
-    overlap: int | None = None
+    selection: Selection
     notes: list[str] = field(default_factory=list)
-
-    def record(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("own", "benchmark", "left_out", "overlap")}
 
 
 @dataclass
@@ -51,7 +39,7 @@ class Target:
 
     name: str
     model: nn.Module
-    selection: Selection
+    chosen: Chosen
     class_names: list[str] | None
     threat: ThreatModel
     folder: Path
@@ -59,46 +47,43 @@ class Target:
 
     @property
     def samples(self) -> Samples:
-        return self.selection.samples
+        return self.chosen.samples
 
 
 def select(
-    offered: Selection,
+    samples: Samples,
+    own: bool,
+    benchmark: str | None,
     runs: Sequence[Run],
     count: int | None = None,
     score_training_data: bool = False,
     place: str | None = None,
-) -> Selection:
+) -> Chosen:
     """At most ``count`` of the samples, from ``place``, without those that ``runs`` have seen.
 
     A benchmark's test set stays whole and in order, so that its figures compare with everyone's.
     """
     if count is not None and count < 1:
         raise ValueError(f"samples must be 1 or more, not {count}")
-    whole, samples = bool(offered.benchmark) or score_training_data, offered.samples
-    chosen = Selection(samples, offered.own, offered.benchmark)
+    whole, left_out, notes = bool(benchmark) or score_training_data, 0, []
     try:
         seen = [Seen.of(run, place).all for run in runs]
     except ValueError:
         if not whole:
             raise
-        seen, chosen.own = [], bool(offered.benchmark) and offered.own
-        chosen.notes.append("it is unknown whether the run has seen any of these samples")
+        seen, own, notes = [], own and bool(benchmark), ["it is unknown whether the run has seen any of these samples"]
     if seen and not whole:
         cure = "Give other --data, or add --score-training-data to score them on purpose"
-        chosen.samples = draws.without(samples, np.concatenate(seen), cure)
-        chosen.left_out = len(samples) - len(chosen.samples)
-        chosen.notes += draws.left_out(chosen.left_out)
-    chosen.samples = chosen.samples.first(count) if offered.benchmark else draws.fair_draw(chosen.samples, count)
-    if seen:
-        chosen.overlap = int(draws.among(chosen.samples, np.concatenate(seen)).sum())
-    if chosen.overlap:
-        chosen.own &= bool(offered.benchmark)
-        chosen.notes.append(f"the run trained or validated on {chosen.overlap:,} of these samples")
+        left_out = len(samples) - len(samples := draws.without(samples, np.concatenate(seen), cure))
+        notes += draws.left_out(left_out)
+    samples = samples.first(count) if benchmark else draws.fair_draw(samples, count)
+    if overlap := int(draws.among(samples, np.concatenate(seen)).sum()) if seen else None:
+        own &= bool(benchmark)
+        notes.append(f"the run trained or validated on {overlap:,} of these samples")
     for run in runs:
         if run.unfinished:
             warnings.warn(run.unfinished, stacklevel=2)
-    return chosen
+    return Chosen(samples, Selection(own=own, benchmark=benchmark, left_out=left_out, overlap=overlap), notes)
 
 
 def run_target(
@@ -119,22 +104,24 @@ def run_target(
     """
     run = Run.open(folder)
     own = run.threat
-    if eps is None and norm is not None and parse_norm(norm) != own.norm:
-        raise ValueError(f"the run's eps is for {own.norm}; give --eps for {parse_norm(norm)}")
+    if eps is None and norm is not None and find_norm(norm).name != own.norm.name:
+        raise ValueError(f"the run's eps is for {own.norm.name}; give --eps for {find_norm(norm).name}")
     threat = ThreatModel(own.eps if eps is None else eps, norm or own.norm, own.bounds)
     place = None if data is None else absolute(data)
     test, is_own = to_test_on(run, place)
-    if list(test.shape) != run.data["shape"]:
-        shape = tuple(run.data["shape"])
+    if list(test.shape) != run.data.shape:
+        shape = tuple(run.data.shape)
         raise ValueError(f"the run was trained on samples of shape {shape}, and these have {test.shape}")
-    offered = Selection(test, is_own, run.benchmark if place is None else dataset_name(place))
-    selection = select(offered, [run, *beside], samples, score_training_data, place)
+    benchmark = run.benchmark if place is None else dataset_name(place)
+    selection = select(test, is_own, benchmark, [run, *beside], samples, score_training_data, place)
     name = run.folder.resolve().name
-    return Target(name, load_model(folder, weights), selection, run.data["classes"], threat, run.reports, weights)
+    return Target(name, load_model(folder, weights), selection, run.data.classes, threat, run.reports, weights)
 
 
-def _pretrained(name: str, num_classes: int | None, **statistics: Any) -> nn.Module:
-    model = create_model(name, pretrained=True, **statistics)
+def _pretrained(
+    name: str, num_classes: int | None, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> nn.Module:
+    model = create_model(name, pretrained=True, mean=mean, std=std)
     if (outputs := split_normalization(model)[0].num_classes) != (num_classes or outputs) or not outputs:
         raise ValueError(
             f"the pretrained {name} has {outputs} outputs, and any other head would be random; give --weights"
@@ -172,14 +159,14 @@ def named_target(
     if weights is None and not from_timm and blank:
         raise ValueError(f"{name} has no pretrained weights; give --weights")
     threat = ThreatModel(eps, norm or "Linf", bounds or (0, 1))
-    shape: Any = None if image_size is None else (3, image_size, image_size)
+    shape: Sequence[int] | None = None if image_size is None else (3, image_size, image_size)
     model, classes = None, None
     if from_timm and weights is None:
         model = _pretrained(name, num_classes, mean=mean, std=std)
         net: Any = split_normalization(model)[0]
         shape, num_classes = shape or net.pretrained_cfg["input_size"], net.num_classes
     elif run is not None:
-        shape, classes, num_classes = shape or run.data["shape"], run.data["classes"], run.data["num_classes"]
+        shape, classes, num_classes = shape or run.data.shape, run.data.classes, run.data.num_classes
         mean, std = (run.recipe.mean, run.recipe.std) if mean is None and std is None else (mean, std)
     source = Source(absolute(data), shape, classes, num_classes)
     test = source.to_evaluate()
@@ -191,7 +178,7 @@ def named_target(
     if not from_timm and ":" in name and fitting_shape(model, test.shape) != test.shape:
         test = test.without_channel()
     runs = [*beside] if run is None else [run, *beside]
-    selection = select(Selection(test, False, source.benchmark), runs, samples, score_training_data, source.place)
+    selection = select(test, False, source.benchmark, runs, samples, score_training_data, source.place)
     label = Path(weights).stem if weights else name
     return Target(name, model.eval(), selection, source.classes, threat, Path(), label)
 

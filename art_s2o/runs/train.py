@@ -9,25 +9,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from art_s2o import distributed, store
 from art_s2o.data.arrays import as_inputs
 from art_s2o.data.batches import ShuffledBatches
 from art_s2o.data.samples import Samples
 from art_s2o.network import training
-from art_s2o.randomness import seeded
+from art_s2o.recipes.resuming import continued
+from art_s2o.recipes.settings import Recipe
 from art_s2o.runs import saving
 from art_s2o.runs.folder import Run, has_progress
 from art_s2o.runs.optimization import create_optimizer, create_scheduler
 from art_s2o.runs.splits import Seen
 from art_s2o.runs.start import start
-from art_s2o.settings import Recipe
-from art_s2o.training import Callback, Loop, monitor
+from art_s2o.support import store
+from art_s2o.support.group import ALONE, Group, join
+from art_s2o.support.hardware import DeviceLike
+from art_s2o.support.randomness import seeded
+from art_s2o.training import Callback, Loop, monitors, validation
 from art_s2o.training.loop import explaining_memory
-from art_s2o.training.shortcuts import why_not_compiled
+from art_s2o.training.schedule import Scheduler
+from art_s2o.training.shortcuts.status import why_not_compiled
 
 
 @dataclass
@@ -37,38 +40,31 @@ class _Job:
     batches: ShuffledBatches
     validation: Samples | None
     seen: Seen | None
-    scheduler: Any
+    scheduler: Scheduler
     updates: int
 
 
 @explaining_memory()
-def _set_up(recipe: Recipe, folder: Path | None, device: torch.device) -> _Job:
+def _set_up(recipe: Recipe, folder: Path | None, device: torch.device, group: Group = ALONE) -> _Job:
     first = start(recipe, folder)
     run, model, recipe = first.run, first.model, first.run.recipe
+    options = recipe.model_dump(include={"batch_size", "crop", "flip", "extra_share"})
     batches = ShuffledBatches(
-        first.training,
-        recipe.batch_size,
-        run.threat,
-        device,
-        crop=recipe.crop,
-        flip=recipe.flip,
-        extra=first.extra,
-        extra_share=recipe.extra_share,
+        first.training, threat=run.threat, device=device, extra=first.extra, group=group, **options
     )
     for module in model.modules() if recipe.norm_momentum else ():
         if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
             module.momentum = recipe.norm_momentum
     optimizer = create_optimizer(model.to(device), recipe)
-    loop = Loop(model, optimizer, run.threat, recipe, run.data["num_classes"])
-    s2o = loop.update.learners[0].s2o
-    variant = vars(s2o.variant) if s2o.alpha and s2o.form == "laplace" else recipe.laplace
-    run.recipe = recipe.model_copy(update={"alpha": s2o.alpha, "laplace": variant})
+    loop = Loop(model, optimizer, run.threat, recipe, run.data.num_classes, group=group)
+    for plugin in loop.plugins.values():  # with their defaults, so that a change of one leaves this run alone
+        run.recipe = run.recipe.model_copy(update=plugin.settings.model_dump(mode="json"))
     x, y = first.training.take(torch.arange(min(4, len(first.training))))
     with seeded(recipe.seed):
-        loop.update.prepare(as_inputs(x, run.threat, device), y.to(device))
+        loop.update.prepare(as_inputs(x, run.threat, device), y.to(device), batches.samples)
     updates = recipe.epochs * math.ceil((batches.length or 0) / recipe.accumulate)
-    validation = first.validation and first.validation.resident(torch.device("cpu"))
-    return _Job(run, loop, batches, validation, first.seen, create_scheduler(optimizer, recipe, updates), updates)
+    held_out = first.validation and first.validation.resident(torch.device("cpu"))
+    return _Job(run, loop, batches, held_out, first.seen, create_scheduler(optimizer, recipe, updates), updates)
 
 
 def plan(recipe: Recipe, device: torch.device, folder: Path | None = None) -> Run:
@@ -76,36 +72,17 @@ def plan(recipe: Recipe, device: torch.device, folder: Path | None = None) -> Ru
     return _set_up(recipe, folder, device).run
 
 
-def _check_same(run: Run, stored: Run) -> None:
-    for name, value in run.recipe.model_dump().items():
-        old = getattr(stored.recipe, name)
-        if old != value and not (name in ("data", "extra_data") and old and value):  # data may move
-            raise ValueError(
-                f"{run.folder} holds a different run, with {name}={old!r} and not {value!r}; use another --out, "
-                f"or go on with that one: {run.command}"
-            )
-    if stored.data != run.data:
-        raise ValueError(f"{run.folder} holds a run on different data; use another --out")
-    if edited := [name for name, code in stored.code.items() if run.code[name] != code]:
-        raise ValueError(
-            f"{run.folder} holds a different run: the module of {edited[0]} has been edited since. "
-            "Use another --out, or undo the edit"
-        )
-
-
 def _claim(job: _Job) -> None:
-    """Start the run in its folder, or make sure that the run which is there is this one.
-
-    A run that has saved nothing, as when memory ran out in its first update, gives way.
-    """
-    run = job.run
-    if has_progress(run.folder):
-        _check_same(run, stored := Run.open(run.folder))
-        run.finished, run.versions, run.shortcuts = stored.finished, stored.versions, stored.shortcuts
+    """Start the run in its folder. A run that has saved nothing, as when memory ran out at once, gives way."""
+    if not has_progress(job.run.folder):
+        job.run.write()
+    elif (stored := Run.open(job.run.folder)).data == job.run.data:  # another command may have begun it meanwhile
+        continued(job.run.recipe, stored.recipe, None, True, stored.folder, "use another --out")
+        job.run.finished = stored.finished
     else:
-        run.save()
+        raise ValueError(f"{stored.folder} holds a run on different data; use another --out")
     if job.seen is not None:
-        job.seen.save(run)
+        job.seen.save(job.run)
 
 
 def _resume(job: _Job, saver: saving.Saver, faults: Sequence[str]) -> None:
@@ -121,12 +98,12 @@ def _resume(job: _Job, saver: saving.Saver, faults: Sequence[str]) -> None:
 
 
 @contextmanager
-def _deferred_interrupts() -> Iterator[threading.Event]:
+def _deferred_interrupts(group: Group) -> Iterator[threading.Event]:
     """Note Ctrl-C and SIGTERM, so that the loop can save first. A second signal acts at once."""
     asked = threading.Event()
 
     def note(*_: object) -> None:
-        if asked.is_set() and distributed.world_size() == 1:  # torchrun repeats a signal that the terminal sent too
+        if asked.is_set() and group.size == 1:  # torchrun repeats a signal that the terminal sent too
             raise KeyboardInterrupt
         asked.set()
 
@@ -143,60 +120,65 @@ def train(
     recipe: Recipe,
     out: store.StrPath,
     *,
-    device: str | torch.device | None = None,
+    device: DeviceLike = None,
     callbacks: Sequence[Callback] = (),
     progress: bool = True,
 ) -> Run:
-    """Run ``recipe`` in the folder ``out``, going on from its checkpoint if it has one."""
-    folder, device = Path(out), distributed.choose_device(device)
-    store.check_free(folder, "run.json", "a run")
-    distributed.join(device)
-    job = _set_up(recipe, folder, device)
+    """Train ``recipe`` into the folder ``out``, going on from its checkpoint if it has one, and give the run.
+
+    Args:
+        recipe: From :func:`art_s2o.recipes.load_recipe`.
+        device: cpu, cuda, cuda:N or mps; the GPU if there is one.
+        callbacks: Each gets every epoch's record, and stops training by returning True.
+        progress: Show a progress bar.
+    """
+    store.check_free(folder := Path(out), "run.json", "a run")
+    device, group = join(device)
+    job = _set_up(recipe, folder, device, group)
     with ExitStack() as stack:
-        if distributed.rank() == 0:
+        if group.rank == 0:
             stack.enter_context(store.locked(folder))
             _claim(job)
-        mine = job.run.finished, list(saving.faults(job.run)) if distributed.rank() == 0 else []
-        job.run.finished, faults = distributed.gather(mine)[0]
+        mine = job.run.finished, list(saving.faults(job.run)) if group.rank == 0 else []
+        job.run.finished, faults = group.gather(mine)[0]
         if job.run.finished and not faults:
             return job.run
-        saver = saving.Saver(job.run, job.loop, stack.enter_context(_deferred_interrupts()))
+        saver = saving.Saver(job.run, job.loop, stack.enter_context(_deferred_interrupts(group)))
         _resume(job, saver, faults)
         job.loop.fit(
             job.batches,
-            recipe.epochs,
-            validation=job.validation,
+            job.run.recipe.epochs,
+            monitors=monitors.monitors(job.loop, job.run.recipe, job.validation),
             scheduler=job.scheduler,
             callbacks=[saver.after_epoch, *callbacks],
             after_update=saver.after_update,
-            on_shortcuts=saver.on_shortcuts,
             show_progress=progress,
         )
         job.run.finished = True
-        if distributed.rank() == 0:
-            job.run.save()
+        if group.rank == 0:
+            job.run.save_history(job.loop.progress.history)
+            job.run.write()
             job.run.previous_checkpoint.unlink(missing_ok=True)
     return job.run
 
 
-def estimate(recipe: Recipe, device: str | torch.device | None = None) -> tuple[Run, float]:
+def estimate(recipe: Recipe, device: DeviceLike = None) -> tuple[Run, float]:
     """The run that ``recipe`` would start and the seconds it would take, from a few timed updates. Writes nothing."""
-    device = distributed.choose_device(device)
-    distributed.join(device)
-    job = _set_up(recipe, None, device)
+    device, group = join(device)
+    job = _set_up(recipe, None, device, group)
     loop, times = job.loop, list[float]()
     with explaining_memory(), seeded(recipe.seed), training(loop.model):
-        group = [next(job.batches.epoch(recipe.seed, 0, 0))] * recipe.accumulate
+        shards = [next(job.batches.epoch(recipe.seed, 0, 0))] * recipe.accumulate
         while len(times) < (2 if why_not_compiled(loop.model, recipe) else 5) or (
             sum(times[1:]) < 2 and len(times) < 20
         ):
             clock = time.perf_counter()
-            loop.update(group, recipe.epochs).tolist()
-            times.append(distributed.gather(time.perf_counter() - clock)[0])
+            loop.update(shards, recipe.epochs).tolist()
+            times.append(group.gather(time.perf_counter() - clock)[0])
     seconds = times[0] + min(times[1:]) * job.updates
     if job.validation is not None:
         part, clock = job.validation.first(recipe.batch_size), time.perf_counter()
-        monitor.accuracies(loop.model, part, loop.threat, recipe.validation_steps, recipe.batch_size)
+        validation.accuracies(loop.model, part, loop.threat, recipe.validation_steps, recipe.batch_size)
         rounds = math.ceil(recipe.epochs / recipe.validation_interval)
         seconds += (time.perf_counter() - clock) * rounds * len(job.validation) / len(part)
     job.run.shortcuts = loop.update.shortcuts()

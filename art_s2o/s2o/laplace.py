@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from art_s2o import distributed
+from art_s2o.support.group import ALONE, Group
 
 MAX_FEATURES = 8192
 _MAX_ROWS = 8192
@@ -146,11 +146,13 @@ def _gain(variances: Tensor, weight: Tensor) -> Tensor:
     return (variances.mean() * energy).sqrt().clamp_max(1) * min(1, variances.shape[-1] / _FULL_WIDTH)
 
 
-def running_penalty(rows: Tensor, weight: Tensor, state: dict[str, Tensor], variant: Variant) -> Tensor:
+def running_penalty(
+    rows: Tensor, weight: Tensor, state: dict[str, Tensor], variant: Variant, group: Group = ALONE
+) -> Tensor:
     """Fold a batch into ``state`` and give the running factor's penalty, with the gradient through this batch.
 
     A single batch's factor is singular whenever it has fewer rows than features, and the network then lowers the
-    penalty by collapsing the features' rank. Under ``torch.distributed`` every rank keeps the same state.
+    penalty by collapsing the features' rank. Every rank of ``group`` keeps the same state.
     """
     groups, count, width = rows.shape
     with torch.autocast(rows.device.type, enabled=False):
@@ -162,13 +164,13 @@ def running_penalty(rows: Tensor, weight: Tensor, state: dict[str, Tensor], vari
             }
         old = {key: value.to(rows) for key, value in state.items()}
         total, sums = rows.new_full((), count), rows.detach().sum(1, keepdim=True)
-        distributed.add_up([total, sums])
+        group.add_up([total, sums])
         mean = sums / total
         # One row has no spread about its own mean.
         centred = rows - torch.where(total > 1, mean, old["mean"]) if variant.centre else rows
         products = centred.mT @ centred
         pooled = products.detach().clone()
-        distributed.add_up([pooled])
+        group.add_up([pooled])
         least = (total / (_ROWS_PER_INPUT * width)).clamp_max(1 - variant.decay)
         share = (1 / (old["batches"] + 1)).clamp_min(least)
         new = {

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from art_s2o import hardware
-from art_s2o.network.layers import Calls, Tap, listening
+from art_s2o.network.taps import inputs_of
 from art_s2o.s2o.laplace import damped, diagonal, input_rows
 from art_s2o.s2o.products import MeanProduct, gram
+from art_s2o.support import hardware
 
 DAMPING = 0.001
 _DEAD = 0.001
@@ -86,9 +86,8 @@ def measure(factor: Tensor) -> Measures:
 @torch.no_grad()
 def input_factors(model: nn.Module, layers: Mapping[str, nn.Module], batches: Iterable[Tensor]) -> dict[str, Tensor]:
     """E[a a^T], or its root, of each layer that the model calls."""
-    calls: Calls = []
     means: dict[str, MeanProduct] = defaultdict(MeanProduct)
-    with listening({name: Tap(name, layer, calls, output=False) for name, layer in layers.items()}):
+    with inputs_of(layers) as calls:
         for x in batches:
             model(x)
             for name, inputs in calls:

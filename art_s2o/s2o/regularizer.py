@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_s2o.errors import InertRegularizer
 from art_s2o.network import as_logits, split_normalization
-from art_s2o.network.layers import Calls, Tap, declared_heads, listening, named_layers, weight_layers
+from art_s2o.network.layers import Layer, declared_heads, named_layers, weight_layers
+from art_s2o.network.taps import Calls, Tap, listening
 from art_s2o.s2o import laplace, soft_label
+from art_s2o.support.errors import InertRegularizer
+from art_s2o.support.group import WORLD, Group
 
 FORMS = ("laplace", "soft-label")
 STREAMS = ("clean", "adversarial")
@@ -19,7 +21,10 @@ LAPLACE_ALPHA = 1.5
 
 
 class S2ORegularizer:
-    """Adds S²O to a loss.
+    """Adds S²O (Jin et al., 2022), a penalty on the correlation between a layer's weights, to the loss of any loop.
+
+    ``laplace`` gives fit + alpha (|corr(A^-1)|_F^2 - d) / d, for the running covariance A of the layer's d inputs,
+    with two small terms against dead units and a collapse of the rank. ``soft-label`` is :class:`S2OCriterion`'s loss.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
@@ -35,6 +40,7 @@ class S2ORegularizer:
         alpha: The strength; if not given, 1.5 for ``laplace`` and 0.1 for ``soft-label``. 0 turns S²O off.
         layers: For ``laplace``, the name or names of Linear or Conv2d layers; the head if not given.
         true_share: For ``soft-label``, the share on the true class; 2/K, at most one half, if not given.
+        group: The processes whose batches are pooled; all of ``torch.distributed`` if not given.
         **variant: For ``laplace``, the fields of :class:`art_s2o.s2o.laplace.Variant`.
     """
 
@@ -46,6 +52,7 @@ class S2ORegularizer:
         *,
         layers: str | Sequence[str] | None = None,
         true_share: float | None = None,
+        group: Group = WORLD,
         **variant: Any,
     ) -> None:
         if form not in FORMS:
@@ -58,7 +65,7 @@ class S2ORegularizer:
             raise ValueError(f"laplace has no option {min(unknown)!r}; it has {', '.join(vars(laplace.Variant()))}")
         self.form, self.alpha, self.true_share, self.variant = form, alpha, true_share, laplace.Variant(**variant)
         self.layers = [layers] if isinstance(layers, str) else list(layers or [])
-        self._net = split_normalization(model)[0]
+        self._net, self._group = split_normalization(model)[0], group
         self._calls: Calls = []
         self._taps: dict[str, Tap] = {}
         self._factors: dict[str, dict[str, Tensor]] = {}
@@ -72,7 +79,7 @@ class S2ORegularizer:
             self.layers = self.layers or declared_heads(self._net)
             self._chosen_layers()
 
-    def _chosen_layers(self) -> dict[str, nn.Linear | nn.Conv2d]:
+    def _chosen_layers(self) -> dict[str, Layer]:
         layers = named_layers(self._net, self.layers)
         for name, layer in layers.items():
             if (width := layer.weight[0].numel()) > laplace.MAX_FEATURES:
@@ -126,7 +133,7 @@ class S2ORegularizer:
         if self.form == "soft-label":
             if y is None:
                 raise ValueError("the soft-label form needs the targets: call s2o(loss, y)")
-            terms = [soft_label.soft_label_loss(logits, y, self.true_share) for logits in recorded[""]]
+            terms = [soft_label.soft_label_loss(logits, y, self.true_share, self._group) for logits in recorded[""]]
         else:
             terms = [
                 laplace.running_penalty(
@@ -134,6 +141,7 @@ class S2ORegularizer:
                     layer.weight,
                     self._factors.setdefault(f"{name}/{kind}", {}),
                     self.variant,
+                    self._group,
                 )
                 for name, layer in self._chosen_layers().items()
                 for kind, inputs in zip(STREAMS if len(recorded[name]) == 2 else [stream], recorded[name], strict=True)
@@ -146,17 +154,24 @@ class S2ORegularizer:
                 return torch.stack(terms).mean() + torch.stack(outputs).mean()
         return torch.stack(terms).mean()
 
-    def combine(self, fit: Tensor, penalty: Tensor) -> Tensor:
-        return (1 - self.alpha if self.form == "soft-label" else 1) * fit + self.alpha * penalty
+    @property
+    def fit_weight(self) -> float:
+        """What the fit term is multiplied by: ``soft-label`` takes its share from it."""
+        return 1 - self.alpha if self.form == "soft-label" else 1
 
     def __call__(self, fit: Tensor, y: Tensor | None = None) -> Tensor:
-        """The fit term with S²O. Add a consistency term, such as TRADES' KL, to the result."""
-        return self.combine(fit, self.penalty(y)) if self.alpha else fit
+        """The scalar loss ``fit`` with S²O on what was just recorded. ``soft-label`` needs the targets ``y``.
 
-    def state_dict(self) -> dict[str, Any]:
+        Add a consistency term, such as TRADES' KL, to the result.
+        """
+        return self.fit_weight * fit + self.alpha * self.penalty(y) if self.alpha else fit
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """``laplace``'s running factors, to save with a checkpoint."""
         return {f"{key}/{part}": value for key, state in self._factors.items() for part, value in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Go on from what :meth:`state_dict` gave, for the same layers."""
         factors: dict[str, dict[str, Tensor]] = {}
         for path, value in state.items():
             key, _, part = path.rpartition("/")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from art_s2o import distributed
 from art_s2o.network import as_logits
+from art_s2o.support.group import ALONE, WORLD, Group
 
 DEFAULT_ALPHA = 0.1
 
@@ -20,12 +20,12 @@ def check_options(alpha: float, true_share: float | None) -> None:
 
 
 @torch.no_grad()
-def transition(logits: Tensor, true_share: float | None = None) -> Tensor:
+def transition(logits: Tensor, true_share: float | None = None, group: Group = ALONE) -> Tensor:
     """Row y is the soft label for class y: ``true_share`` on y, the rest on the classes that overlap least with it."""
     classes = logits.shape[1]
     share = min(2 / classes, 0.5) if true_share is None else true_share
     gram = logits.T @ logits
-    distributed.add_up([gram])
+    group.add_up([gram])
     overlap = gram.abs()
     others = 1 - torch.eye(classes, dtype=logits.dtype, device=logits.device)
     gaps = (overlap.amax(1, keepdim=True) - overlap) * others
@@ -33,17 +33,20 @@ def transition(logits: Tensor, true_share: float | None = None) -> Tensor:
     return (1 - share) * gaps / gaps.sum(1, keepdim=True) + share * (1 - others)
 
 
-def soft_label_loss(logits: Tensor, target: Tensor, true_share: float | None = None) -> Tensor:
+def soft_label_loss(logits: Tensor, target: Tensor, true_share: float | None = None, group: Group = ALONE) -> Tensor:
     """Mean KL(T[y] || softmax(logits)), with ``y @ T`` for soft targets."""
     with torch.autocast(logits.device.type, enabled=False):
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        labels = transition(logits, true_share)
+        labels = transition(logits, true_share, group)
         labels = target.to(logits) @ labels if target.shape == logits.shape else labels[target.flatten().long()]
         return functional.kl_div(logits.log_softmax(1), labels, reduction="batchmean")
 
 
 class S2OCriterion(nn.Module):
     """``(1 - alpha) * criterion + alpha * soft-label term``, as an ``(output, target)`` criterion.
+
+    The term is KL(T[y] || softmax(output)), where T[y] is a soft label that follows from the Gram matrix of the batch's
+    logits, as in the code of Jin et al. (2022). Under ``torch.distributed`` that matrix is summed over the processes.
 
     Args:
         criterion: The fit term; cross-entropy, for index or soft targets, if not given.
@@ -69,4 +72,4 @@ class S2OCriterion(nn.Module):
         fit = self.criterion(logits, target)
         if self.alpha == 0:
             return fit
-        return (1 - self.alpha) * fit + self.alpha * soft_label_loss(logits, target, self.true_share)
+        return (1 - self.alpha) * fit + self.alpha * soft_label_loss(logits, target, self.true_share, WORLD)

@@ -1,17 +1,17 @@
 """What a search found, as a table and as ``search.json``."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from statistics import StatisticsError, correlation
-from typing import Any
 
-from art_s2o import store, tables
 from art_s2o.models.robnet import CONVOLUTION, EDGES, IDENTITY
+from art_s2o.pages.search import search_page
 from art_s2o.search import space
+from art_s2o.support import store, tables
+from art_s2o.support.records import Record
 
-FORMAT_VERSION = 1
 TRAITS = {"density": "density", "direct_share": "share of convolutions on direct edges", "fsp_distance": "FSP distance"}
 OPERATIONS = {CONVOLUTION: "convolution", IDENTITY: "identity"}
-_KIND = "art_s2o search"
+_MOST_ROWS = 100
 
 
 @dataclass
@@ -28,11 +28,20 @@ class Candidate:
 
 
 @dataclass
-class SearchResult:
-    """``candidates`` stand in the order drawn, and stay empty until the search has finished."""
+class SearchResult(Record):
+    """What a search found. ``print`` gives the ten best; ``save`` and ``load`` keep it as JSON.
 
-    settings: dict[str, Any]
+    Attributes:
+        settings: The search's recipe, by key.
+        candidates: In the order drawn, and empty until the search has finished. ``ranked`` has the best first.
+        base: The shipped recipe that the settings rest on.
+    """
+
+    kind = "art_s2o search"
+
+    settings: store.State
     candidates: list[Candidate]
+    base: str | None = None
 
     @property
     def ranked(self) -> list[Candidate]:
@@ -83,10 +92,8 @@ class SearchResult:
     def __str__(self) -> str:
         return f"{self.caption}\n\n{tables.render(self.rows(10))}"
 
-    def save(self, path: store.StrPath) -> None:
-        store.write_record(path, _KIND, FORMAT_VERSION, asdict(self))
-
-    @classmethod
-    def load(cls, path: store.StrPath) -> "SearchResult":
-        record = store.read_record(path, _KIND, FORMAT_VERSION)
-        return cls(record["settings"], [Candidate(**candidate) for candidate in record["candidates"]])
+    def page(self, name: str) -> str:
+        """As one HTML page."""
+        traits = [(TRAITS[key], [getattr(c, key) for c in self.ranked], r) for key, r in self.correlations().items()]
+        robust = [candidate.robust_accuracy or 0 for candidate in self.ranked]
+        return search_page(name, self.caption, self.rows(_MOST_ROWS), robust, traits, self.edge_correlations())

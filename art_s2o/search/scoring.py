@@ -13,15 +13,17 @@ from art_s2o.attacks import PGD
 from art_s2o.data.arrays import as_inputs, hard
 from art_s2o.data.batches import ShuffledBatches
 from art_s2o.data.samples import Samples
-from art_s2o.errors import NonFiniteLoss
 from art_s2o.models.robnet import RobNet, Supernet
 from art_s2o.network import Prepared, device_of, frozen, split_normalization
-from art_s2o.randomness import seeded
+from art_s2o.recipes.settings import SearchRecipe
 from art_s2o.runs.folder import Run
 from art_s2o.runs.optimization import create_optimizer, create_scheduler
 from art_s2o.search import space
-from art_s2o.settings import Search
-from art_s2o.training import Loop, monitor
+from art_s2o.support.errors import NonFiniteLoss
+from art_s2o.support.randomness import seeded
+from art_s2o.training import Loop
+from art_s2o.training.monitors import AT_CHANCE, monitors
+from art_s2o.training.validation import accuracies
 
 
 def fsp_matrix(before: Tensor, after: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ class Judge:
         self,
         run: Run,
         supernet: Supernet,
-        settings: Search,
+        settings: SearchRecipe,
         training: Samples,
         validation: Samples,
         device: torch.device,
@@ -80,7 +82,7 @@ class Judge:
 
     def distance(self, text: str) -> float:
         model, threat = self.build(text), self.threat
-        attack = PGD(threat.eps, norm=threat.norm, bounds=threat.bounds, steps=self.settings.validation_steps, seed=0)
+        attack = PGD(**threat.arguments, steps=self.settings.validation_steps, seed=0)
         batches = self._inputs(self.training, self.settings.fsp_size)
         with frozen(model), seeded(self.settings.seed):
             quick = Prepared(model, batches[0][0])
@@ -98,12 +100,18 @@ class Judge:
         )
         optimizer = create_optimizer(model, recipe)
         updates = settings.finetune_epochs * math.ceil((batches.length or 0) / recipe.accumulate)
-        loop = Loop(model, optimizer, self.threat, recipe, self.run.data["num_classes"])
+        loop = Loop(model, optimizer, self.threat, recipe, self.run.data.num_classes)
         try:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", monitor.AT_CHANCE)  # a poor candidate is a result
+                warnings.filterwarnings("ignore", AT_CHANCE)  # a poor candidate is a result
                 scheduler = create_scheduler(optimizer, recipe, updates)
-                loop.fit(batches, settings.finetune_epochs, scheduler=scheduler, show_progress=False)
+                loop.fit(
+                    batches,
+                    settings.finetune_epochs,
+                    scheduler=scheduler,
+                    monitors=monitors(loop, recipe, None),
+                    show_progress=False,
+                )
         except NonFiniteLoss:
             return 0.0, 0.0
-        return monitor.accuracies(model, self.validation, self.threat, settings.validation_steps, recipe.batch_size)
+        return accuracies(model, self.validation, self.threat, settings.validation_steps, recipe.batch_size)

@@ -6,7 +6,7 @@ from statistics import fmean
 import torch
 
 from art_s2o.models.robnet import CONVOLUTION, EDGES, IDENTITY, RobNet, Supernet, random_codes
-from art_s2o.settings import Search
+from art_s2o.recipes.settings import SearchRecipe
 
 BUDGETS = {"any": range(15), "small": range(8), "medium": range(8, 11), "large": range(11, 15)}
 _MOST_MISSES = 2000
@@ -54,7 +54,7 @@ def inherit(network: RobNet, supernet: Supernet) -> None:
     network.load_state_dict({key: weights[key] for key in network.state_dict()})
 
 
-def draw(supernet: Supernet, settings: Search) -> list[list[str]]:
+def draw(supernet: Supernet, settings: SearchRecipe) -> list[list[str]]:
     """Distinct architectures, each equally likely among those within the budget."""
     generator, allowed = torch.Generator().manual_seed(settings.seed), BUDGETS[settings.budget]
     drawn: dict[tuple[str, ...], None] = {}

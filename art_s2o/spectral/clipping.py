@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from art_s2o import distributed
-from art_s2o.randomness import reseed, seeded
 from art_s2o.spectral.power import PowerIteration, Tracker, linear_part
+from art_s2o.support.group import WORLD, Group
+from art_s2o.support.randomness import reseed, seeded
 
 _VALUES = 8
 _STEPS = 4
@@ -20,13 +20,15 @@ class SpectralClipping(Tracker):
 
     Args:
         example: A batch of input, which gives each convolution's input shape.
+        limit: The largest singular value to leave.
+        group: The processes that keep equal weights; all of ``torch.distributed`` if not given.
     """
 
-    def __init__(self, model: nn.Module, example: Tensor, limit: float = 1.0) -> None:
+    def __init__(self, model: nn.Module, example: Tensor, limit: float = 1.0, group: Group = WORLD) -> None:
         if not limit > 0:
             raise ValueError(f"the spectral limit must be above zero, not {limit}")
         super().__init__(model, example, _VALUES)
-        self.limit = limit
+        self.limit, self._group = limit, group
         self.iterations = [i for i in self.iterations if i.layer.weight.requires_grad]
         if not all(iteration.layer.weight.is_leaf for iteration in self.iterations):
             raise ValueError("spectral clipping cannot change a weight that is computed, as under weight_norm")
@@ -49,4 +51,4 @@ class SpectralClipping(Tracker):
                 iteration.advance(_STEPS)
                 iteration.align()
                 self._clip(iteration)
-        distributed.copy_from_first([iteration.layer.weight for iteration in self.iterations])
+        self._group.copy_from_first([iteration.layer.weight for iteration in self.iterations])

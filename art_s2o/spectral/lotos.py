@@ -1,7 +1,5 @@
 """LOTOS (Ebrahimpour-Boroojeny et al., 2025): the members of an ensemble are to stretch different directions."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -12,7 +10,7 @@ def _convolutions(member: list[PowerIteration]) -> list[PowerIteration]:
     return [member[0], *(iteration for iteration in member[1:] if isinstance(iteration.layer, nn.Conv2d))]
 
 
-def _architecture(member: list[PowerIteration]) -> list[Any]:
+def _architecture(member: list[PowerIteration]) -> list[tuple[torch.Size, torch.Size]]:
     return [(iteration.layer.weight.shape, iteration.vectors.shape) for iteration in member]
 
 
@@ -26,6 +24,7 @@ class LOTOS(Tracker):
     Args:
         model: An :class:`art_s2o.Ensemble`, with or without preprocessing around it.
         example: A batch of input, which gives each convolution's input shape.
+        k: Singular vectors per layer.
         mal: The length that a layer may give another member's top direction free of charge.
     """
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from art_s2o import hardware
 from art_s2o.network import frozen, members_of
 from art_s2o.network.layers import layer_inputs
+from art_s2o.support import hardware
 
 _FIRST_STEPS = 100
 _ALIGNING_STEPS = 12
@@ -25,7 +25,13 @@ def linear_part(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 class PowerIteration:
-    """Subspace iteration on M^T M. Each call starts from the vectors that the last one left.
+    """The top singular values of a layer as the operator M that it is, by subspace iteration on M^T M.
+
+    Each call starts from the vectors that the last one left, so it keeps up with weights that change slowly.
+
+    Args:
+        input_shape: The shape of one sample as a convolution gets it. A dense layer ignores it.
+        k: How many values.
 
     Attributes:
         vectors: The top ``k`` right singular vectors so far, each of ``input_shape``; fewer in a smaller layer.

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_s2o import hardware
 from art_s2o.network import as_logits
 from art_s2o.s2o.products import gram
+from art_s2o.support import hardware
 
 EXACT_CLASSES = 16
 

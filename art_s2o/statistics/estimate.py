@@ -2,40 +2,43 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
-from art_s2o.adapters.classifier import bounds_of
+from art_s2o.adapters.classifier import Model, bounds_of
 from art_s2o.attacks import PGD
 from art_s2o.attacks.descent import input_gradient
 from art_s2o.data.arrays import as_inputs, as_labels
-from art_s2o.data.samples import collect
+from art_s2o.data.samples import Data, collect
 from art_s2o.evaluation.subject import Subject, examined
 from art_s2o.network import as_logits, fingerprint, split_normalization
-from art_s2o.network.layers import called_layers, named_layers
-from art_s2o.randomness import seeded
+from art_s2o.network.layers import Layer, called_layers, named_layers
 from art_s2o.s2o import measures
 from art_s2o.s2o.laplace import MAX_FEATURES
 from art_s2o.statistics import bound, kronecker, sampling
 from art_s2o.statistics.curvature import output_factors
 from art_s2o.statistics.lipschitz import NotApplicable, growth
-from art_s2o.statistics.result import LayerStatistics, WeightStatistics
-from art_s2o.threat import ThreatModel
+from art_s2o.statistics.result import LayerStatistics, StatisticsSetup, WeightStatistics
+from art_s2o.support.hardware import DeviceLike
+from art_s2o.support.randomness import seeded
+from art_s2o.threat import Bounds, NormLike, ThreatModel
 
 ESTIMATORS = ("laplace", "sampling")
 _GROUP_VALUES = 2**27
 _HEAT_MAP_SIDE = 48
 _SAMPLER_BATCH = 16
 
-Layers = Mapping[str, Any]
+Layers = Mapping[str, Layer]
 
 
 def _groups(layers: Layers) -> list[Layers]:
     """The layers in groups whose input factors together take about half a gigabyte."""
-    groups: list[dict[str, Any]] = [{}]
+    groups: list[dict[str, Layer]] = [{}]
     values = 0
     for name, layer in layers.items():
         size = getattr(layer, "groups", 1) * layer.weight[0].numel() ** 2
@@ -46,7 +49,7 @@ def _groups(layers: Layers) -> list[Layers]:
 
 
 def _describe(
-    layer: Any, pair: Iterable[Tensor], features: measures.Measures, known: Sequence[Tensor] = (), **sampler: Any
+    layer: Layer, pair: Iterable[Tensor], features: measures.Measures, known: Sequence[Tensor] = (), **sampler: Any
 ) -> LayerStatistics:
     inputs, outputs = pair
     heat_map = inputs[0, :_HEAT_MAP_SIDE, :_HEAT_MAP_SIDE].round(decimals=3).tolist()
@@ -54,7 +57,7 @@ def _describe(
     return LayerStatistics(*norms, *features, [len(layer.weight), inputs.shape[-1]], heat_map, **sampler)
 
 
-def _describe_factors(layer: Any, inputs: Tensor, outputs: Tensor) -> LayerStatistics:
+def _describe_factors(layer: Layer, inputs: Tensor, outputs: Tensor) -> LayerStatistics:
     factor = measures.Factor(inputs)
     features = factor.measure()
     pair, log_determinants = zip(factor.implied, measures.Factor(outputs).implied, strict=True)
@@ -142,13 +145,13 @@ def _log_gradient_floor(subject: Subject, batches: Sequence[Tensor], labels: Seq
 
 
 def weight_statistics(
-    model: Any,
-    x: Any,
-    y: Any = None,
+    model: Model,
+    x: Data,
+    y: ArrayLike | None = None,
     *,
     eps: float | str,
-    norm: Any = "Linf",
-    bounds: Any = None,
+    norm: NormLike = "Linf",
+    bounds: Bounds | None = None,
     estimator: str = "laplace",
     layers: str | Sequence[str] | None = None,
     samples: int | None = 2048,
@@ -159,7 +162,7 @@ def weight_statistics(
     training_samples: int | None = None,
     margin: float = 1.0,
     wrm_penalty: float = 1.0,
-    device: str | torch.device | None = None,
+    device: DeviceLike = None,
     seed: int = 0,
 ) -> WeightStatistics:
     """The weight correlation of each Linear and Conv2d layer, on clean and adversarial data, and the bound's terms.
@@ -182,7 +185,7 @@ def weight_statistics(
     if not min(batch_size, 1 if samples is None else samples, epochs, threshold, margin, wrm_penalty) > 0:
         raise ValueError("samples, batch_size, epochs, threshold, margin and wrm_penalty must be above zero")
     threat = ThreatModel(eps, norm, bounds_of(model, bounds))
-    attack = PGD(threat.eps, norm=threat.norm, bounds=threat.bounds, steps=steps, seed=seed)
+    attack = PGD(**threat.arguments, steps=steps, seed=seed)
     with seeded(seed), examined(model, device) as subject:
         data = collect(x if y is None else (x, y), None, samples).spaced(samples)
         clean = [as_inputs(part, threat, subject.device).clone() for part, _ in data.blocks(batch_size)]
@@ -201,13 +204,13 @@ def weight_statistics(
                 results = _sampled(subject.model, chosen, batches, labels, epochs, threshold)
             for name, statistics in results:
                 found[name][stream] = statistics
-        setup = {
-            "estimator": estimator,
-            "samples": len(data),
-            "threat": str(threat),
-            "seed": seed,
-            "weights_fingerprint": fingerprint(subject.model),
-        }
+        setup = StatisticsSetup(
+            estimator=estimator,
+            samples=len(data),
+            threat=str(threat),
+            seed=seed,
+            weights_fingerprint=fingerprint(subject.model),
+        )
         try:
             if chosen.keys() != every.keys():
                 raise NotApplicable("it needs the statistics of every layer")
@@ -225,15 +228,16 @@ def weight_statistics(
             ),
             log_gradient_floor=_log_gradient_floor(subject, clean + adversarial, 2 * labels.split(batch_size)),
             input_norm=max(float(part.flatten(1).norm(dim=1).max()) for part in clean),
-            radius=threat.eps * (math.sqrt(clean[0][0].numel()) if threat.norm == "Linf" else 1),
+            radius=threat.eps * threat.norm.reach(clean[0]),
             samples=training_samples or len(data),
             spread=sum(map(bound.spread, streams)),
             independent_spread=sum(math.sqrt(side) for pair in streams for side in pair[0].shape),
             log_determinant=sum(bound.log_determinant_floor(pair, math.prod(pair[0].shape)) for pair in streams),
         )
-    options = {"steps": steps, "step_share": attack.step_share, "penalty": wrm_penalty, "margin": margin}
-    scores = {name: bound.score(name, terms, **options) for name in bound.ATTACKS}  # type: ignore[arg-type]
-    return WeightStatistics(found, scores, terms, reach.spectral_norms, setup)
+    score = partial(
+        bound.score, terms=terms, steps=steps, step_share=attack.step_share, penalty=wrm_penalty, margin=margin
+    )
+    return WeightStatistics(found, {name: score(name) for name in bound.ATTACKS}, terms, reach.spectral_norms, setup)
 
 
 def _choose(model: nn.Module, called: Layers, names: str | Sequence[str] | None) -> Layers:

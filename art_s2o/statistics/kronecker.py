@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from art_s2o import hardware
+from art_s2o.support import hardware
 
 _EXACT_WIDTH = 1024
 _LANCZOS_STEPS = 120

@@ -1,13 +1,20 @@
 """What ``weight_statistics`` returns."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
-from art_s2o import store, tables
 from art_s2o.statistics.bound import Score, Terms
+from art_s2o.support import tables
+from art_s2o.support.records import Keyed, Record
 
-FORMAT_VERSION = 1
-_KIND = "art_s2o statistics"
+
+class StatisticsSetup(Keyed):
+    """What was measured, and how."""
+
+    estimator: str
+    samples: int
+    threat: str
+    seed: int
+    weights_fingerprint: str
 
 
 @dataclass
@@ -40,17 +47,26 @@ class LayerStatistics:
 
 
 @dataclass(repr=False)
-class WeightStatistics:
-    """``layers[name]["clean" or "adversarial"]``, and ``bound["none", "FGM", "PGM" or "WRM"]``."""
+class WeightStatistics(Record):
+    """What ``weight_statistics`` found. ``print`` gives it as tables; ``save`` and ``load`` keep it as JSON.
+
+    Attributes:
+        layers: By the layer's name, and then by ``"clean"`` or ``"adversarial"``.
+        bound: The complexity score under the attack ``"none"``, ``"FGM"``, ``"PGM"`` or ``"WRM"``.
+        terms: What the score is made of; None for a network that the bound does not cover.
+        spectral_norms: Each layer's operator norm.
+    """
+
+    kind = "art_s2o statistics"
 
     layers: dict[str, dict[str, LayerStatistics]]
     bound: dict[str, Score]
     terms: Terms | None
     spectral_norms: dict[str, float]
-    setup: dict[str, Any]
+    setup: StatisticsSetup
 
     def layer_rows(self) -> list[list[str]]:
-        sampled = self.setup["estimator"] == "sampling"
+        sampled = self.setup.estimator == "sampling"
         header = ["layer", "data", "weights", "correlation", "eff. rank", "dead", "max eig", "min eig", "ln det"]
         rows = [[*header, "column", "row", "Frobenius", *(["noise floor", "accepted"] if sampled else [])]]
         for name, streams in self.layers.items():
@@ -71,26 +87,9 @@ class WeightStatistics:
     def __str__(self) -> str:
         setup = self.setup
         return (
-            f"Weight correlation by the {setup['estimator']} estimator, "
-            f"{setup['samples']:,} samples, {setup['threat']}\n\n"
+            f"Weight correlation by the {setup.estimator} estimator, "
+            f"{setup.samples:,} samples, {setup.threat}\n\n"
             f"{tables.render(self.layer_rows())}\n\n"
             f"Complexity score (its constants are unknown, so it certifies nothing)\n\n"
             f"{tables.render(self.bound_rows())}"
-        )
-
-    def save(self, path: store.StrPath) -> None:
-        store.write_record(path, _KIND, FORMAT_VERSION, asdict(self))
-
-    @classmethod
-    def load(cls, path: store.StrPath) -> "WeightStatistics":
-        record = store.read_record(path, _KIND, FORMAT_VERSION)
-        return cls(
-            {
-                name: {kind: LayerStatistics(**s) for kind, s in streams.items()}
-                for name, streams in record["layers"].items()
-            },
-            {attack: Score(**score) for attack, score in record["bound"].items()},
-            record["terms"] and Terms(**record["terms"]),
-            record["spectral_norms"],
-            record["setup"],
         )

@@ -1,6 +1,5 @@
-"""The one training loop. A method is an objective; S²O, AWP and weight averaging combine with each."""
+"""The one training loop. A method is an objective, and plug-ins combine with each. Its settings do not load torch."""
 
-from art_s2o.training.loop import Callback, Loop
-from art_s2o.training.objectives import AVMixup, Batch, Objective
+import lazy_loader
 
-__all__ = ["AVMixup", "Batch", "Callback", "Loop", "Objective"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

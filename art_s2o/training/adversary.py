@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_s2o import hardware
 from art_s2o.attacks import PGD, Attack, descent
 from art_s2o.attacks.losses import Loss, cross_entropy
 from art_s2o.network import Prepared, device_of
 from art_s2o.network.prepared import CHANNELS_LAST, FOLDING
-from art_s2o.settings import Training
+from art_s2o.support import hardware
 from art_s2o.threat import Ball, ThreatModel
-from art_s2o.training import cpu, probes
-from art_s2o.training.compiling import Compiled
-from art_s2o.training.precision import Precision
-from art_s2o.training.shortcuts import Status, why_not_compiled
-from art_s2o.training.survey import Survey
+from art_s2o.training.settings import AttackSettings, ShortcutSettings
+from art_s2o.training.shortcuts import cpu, probes
+from art_s2o.training.shortcuts.compiling import Compiled
+from art_s2o.training.shortcuts.precision import Precision
+from art_s2o.training.shortcuts.status import Status, why_not_compiled
+from art_s2o.training.shortcuts.survey import Survey
 
 
 class Adversary:
@@ -30,21 +30,26 @@ class Adversary:
     """
 
     def __init__(
-        self, model: nn.Module, threat: ThreatModel, settings: Training, attack: Attack | None, num_classes: int
+        self,
+        model: nn.Module,
+        threat: ThreatModel,
+        settings: AttackSettings,
+        shortcuts: ShortcutSettings,
+        attack: Attack | None,
+        num_classes: int,
     ) -> None:
         if attack is not None and type(attack) is not PGD and settings.eps_factor > 1:
-            raise ValueError(
-                "eps_factor cannot widen an attack that is not ours; leave it out, or pass eps and no attack"
-            )
+            raise ValueError("eps_factor cannot widen an attack that is not ours; leave one of the two out")
         self.threat, self.attack, self.num_classes = threat, attack, num_classes
         self.steps = settings.max_iter
         self.step_share = settings.eps_step / threat.eps if settings.eps_step and threat.eps else None
         self.scale, self.usual, self._momentum = 1.0, True, 0.0
-        self._module, self._settings, self._hardware = model, settings, hardware.describe(device_of(model))
-        self._step = Compiled(descent.step, "attack step", why_not_compiled(model, settings), self._hardware.cudnn)
+        self.module, self.settings, self._shortcuts = model, settings, shortcuts.shortcuts
+        self._hardware = hardware.describe(device_of(model))
+        self._step = Compiled(descent.step, "attack step", why_not_compiled(model, shortcuts), self._hardware.cudnn)
         self._step_probed = False
         self._gradient: descent.Gradient = descent.input_gradient
-        self.precision = Precision(settings, device_of(model), self._step.active)
+        self.precision = Precision(shortcuts, device_of(model), self._step.active)
         self.model = Prepared(model, torch.empty(0), channels_last=False, fold=False)
 
     def take_settings(self) -> None:
@@ -63,12 +68,11 @@ class Adversary:
 
     def prepare(self, x: Tensor, y: Tensor, survey: Survey, keep_precision: bool = False) -> None:
         """Probe the shortcuts on the present weights."""
-        settings = self._settings
         if isinstance(self.attack, PGD):
             self.attack.threat.check(x)
-        separable = settings.shortcuts and not settings.attack_batch_statistics  # each sample's logits are its own
-        if not (self._step.active and self._step_probed and self.model.still_serves(self._module, x)):
-            self.model = Prepared(self._module, x, channels_last=settings.shortcuts, fold=separable)
+        separable = self._shortcuts and not self.settings.attack_batch_statistics  # each sample's logits are its own
+        if not (self._step.active and self._step_probed and self.model.still_serves(self.module, x)):
+            self.model = Prepared(self.module, x, channels_last=self._shortcuts, fold=separable)
         rough = partial(self._descend, descent.step, True)
         probe = partial(probes.bfloat16_objection, self.model, rough, self.threat, self.model.arrange(x), y)
         self.precision.choose(survey, self.threat, x, probe, keep_precision)
@@ -76,10 +80,10 @@ class Adversary:
             self._gradient = cpu.in_pieces(survey.activation // (2 if self.bfloat16 else 1))
 
     def status(self) -> Status:
-        settings, status = self._settings, dict(self.model.status)
-        if not settings.shortcuts:
+        status = dict(self.model.status)
+        if not self._shortcuts:
             status = dict.fromkeys((CHANNELS_LAST, FOLDING), "shortcuts is false")
-        elif settings.attack_batch_statistics:
+        elif self.settings.attack_batch_statistics:
             status[FOLDING] = "the attack uses each batch's statistics"
         unused = None if self._step_probed or self.attack is None else "the attack is an object of its own"
         return status | {"bfloat16 attack": self.precision.attack_off, "compiled attack": self._step.off or unused}
@@ -120,9 +124,6 @@ class Adversary:
     def nudge(self, x: Tensor) -> Tensor:
         """The start of TRADES and MART: ``x`` plus faint noise, because the KL term has no gradient at ``x``."""
         ball = self.ball(x)
-        if self._settings.uniform_start:
-            return ball.sample()
-        noise = torch.randn_like(x)
-        if ball.norm == "L2":
-            noise = ball.direction(noise)
-        return ball.project(x + noise * (ball.radius / 32))
+        return (
+            ball.sample() if self.settings.uniform_start else ball.project(x + ball.norm.noise(x) * (ball.radius / 32))
+        )

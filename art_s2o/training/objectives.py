@@ -1,7 +1,6 @@
 """Training methods. Each makes examples, then gives a fit term and a consistency term."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,44 +8,29 @@ from torch import Tensor
 
 from art_s2o.attacks.losses import cross_entropy, divergence
 from art_s2o.data.arrays import hard, soft
-from art_s2o.imports import import_object
-from art_s2o.network import Forward
+from art_s2o.support.imports import import_object
+from art_s2o.support.store import State
 from art_s2o.threat import per_sample
-from art_s2o.training import attributes
 from art_s2o.training.adversary import Adversary
-from art_s2o.training.criterion import Criterion
+from art_s2o.training.batch import Batch
+from art_s2o.training.stateful import Stateful
 
 Terms = tuple[Tensor, Tensor | float]
 
 
-class Batch:
-    """What an objective sees. Each kind of logits costs one forward pass, on first use.
+class Objective(Stateful):
+    """PGD adversarial training (Madry et al., 2018), and the base of every other method.
+
+    A subclass changes :meth:`examples`, :meth:`__call__` or both. Here the loss is CE(z', y), with x' from PGD.
 
     Attributes:
-        x: The clean inputs.
-        x_adv: The examples made from them.
-        y: Class indices.
-        target: What ``x_adv`` should be classified as: indices, or rows of probabilities.
-        criterion: The fit loss, with the user's class weights and label smoothing.
+        uses_clean_logits: Its loss runs the model on the clean inputs too, so S²O can listen to that pass.
+        one_step: Its attack is one step, so training is watched for catastrophic overfitting.
+        takes_attack: An attack object of the user's can make its examples.
+        own_attack_loss: Of one of our attack objects it keeps only the steps.
+        soft_label_alpha: The default strength of the ``soft-label`` form.
+        awp_gamma: The default size of AWP's perturbation.
     """
-
-    def __init__(
-        self, model: Forward, criterion: Criterion, x: Tensor, x_adv: Tensor, y: Tensor, target: Tensor
-    ) -> None:
-        self.model, self.criterion = model, criterion
-        self.x, self.x_adv, self.y, self.target = x, x_adv, y, target
-
-    @cached_property
-    def clean_logits(self) -> Tensor:
-        return self.model(self.x)
-
-    @cached_property
-    def adversarial_logits(self) -> Tensor:
-        return self.clean_logits if self.x_adv is self.x else self.model(self.x_adv)
-
-
-class Objective:
-    """PGD adversarial training (Madry et al., 2018), and the base of every other method."""
 
     uses_clean_logits = False
     one_step = False
@@ -56,20 +40,12 @@ class Objective:
     awp_gamma = 0.01
 
     def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The inputs to train on and their targets."""
+        """The inputs to train on and their targets. ``adversary.perturb(x, y)`` attacks the frozen model."""
         return adversary.perturb(x, hard(target)), target
 
     def __call__(self, batch: Batch) -> Terms:
         """The fit term, which ``soft-label`` rescales, and the consistency term, which it leaves alone."""
         return batch.criterion(batch.adversarial_logits, batch.target), 0.0
-
-    def state_dict(self) -> dict[str, Any]:
-        """What a run saves of it: by default its numbers, tensors, arrays and modules, also in lists and dicts."""
-        return attributes.save(self)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Tensors come on the device of training."""
-        attributes.restore(self, state)
 
 
 class Clean(Objective):
@@ -103,9 +79,8 @@ class TRADES(_Consistent):
 
     def __call__(self, batch: Batch) -> Terms:
         fit = batch.criterion(batch.clean_logits, batch.target)
-        return fit, self.beta * batch.criterion.reduce(
-            divergence(batch.adversarial_logits, batch.clean_logits), batch.y
-        )
+        gaps = divergence(batch.adversarial_logits, batch.clean_logits)
+        return fit, self.beta * batch.criterion.reduce(gaps, batch.y)
 
 
 class MART(_Consistent):
@@ -125,7 +100,10 @@ class MART(_Consistent):
 class AVMixup(Objective):
     """Mix each input with its adversarial vertex x + gamma (x' - x), and its label likewise (Lee et al., 2020).
 
-    ``clean_confidence`` and ``vertex_confidence`` are the true class's share at either end.
+    Args:
+        gamma: How far the vertex lies, as a multiple of the attack's perturbation.
+        clean_confidence: The true class's share of the label at the clean input.
+        vertex_confidence: Its share at the vertex.
     """
 
     def __init__(self, gamma: float = 2.0, clean_confidence: float = 1.0, vertex_confidence: float = 0.1) -> None:
@@ -167,7 +145,7 @@ class _Function(Objective):
     uses_clean_logits = True
 
     def __init__(self, terms: Callable[[Batch], Terms]) -> None:
-        self._terms = terms
+        self._terms: Any = terms
 
     def __call__(self, batch: Batch) -> Terms:
         terms = self._terms(batch)
@@ -175,13 +153,14 @@ class _Function(Objective):
             raise ValueError("an objective must return a pair (fit, consistency); the second may be 0")
         return terms
 
-    def state_dict(self) -> dict[str, Any]:
-        return getattr(self._terms, "state_dict", partial(attributes.save, self._terms))()
+    def state_dict(self) -> State:
+        return getattr(type(self._terms), "state_dict", Stateful.state_dict)(self._terms)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        getattr(self._terms, "load_state_dict", partial(attributes.restore, self._terms))(state)
+    def load_state_dict(self, state: State) -> None:
+        getattr(type(self._terms), "load_state_dict", Stateful.load_state_dict)(self._terms, state)
 
 
+Method = str | type[Objective] | Callable[[Batch], Terms]
 METHODS: dict[str, type[Objective]] = {
     "pgd": Objective,
     "trades": TRADES,
@@ -193,9 +172,9 @@ METHODS: dict[str, type[Objective]] = {
 }
 
 
-def create_objective(method: Any, beta: float | None = None) -> Objective:
+def create_objective(method: Method, beta: float | None = None) -> Objective:
     """From a method's name, ``module:name``, an :class:`Objective`, or a function of a :class:`Batch`."""
-    found = method
+    found: Any = method
     if isinstance(method, str):
         found = import_object(method) if ":" in method else METHODS.get(method.lower())
     if not callable(found):

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
+Scheduler = Any  # one of torch's or timm's, which share no base, or None
+
 
 class Schedule:
     """A torch scheduler steps once per epoch, as in ART, unless it was built for every update.
@@ -13,7 +15,7 @@ class Schedule:
     are told how far training is, counted from the epochs and updates in ``origin``.
     """
 
-    def __init__(self, scheduler: Any, updates: int | None, origin: tuple[int, int]) -> None:
+    def __init__(self, scheduler: Scheduler, updates: int | None, origin: tuple[int, int]) -> None:
         self._epochs_before, self._updates_before = origin
         self._timm = hasattr(scheduler, "step_update")
         if not (scheduler is None or hasattr(scheduler, "step")):
@@ -30,7 +32,7 @@ class Schedule:
         elif self._per_update:
             self._scheduler.step()
 
-    def after_epoch(self, record: Mapping[str, Any]) -> None:
+    def after_epoch(self, record: Mapping[str, float]) -> None:
         scheduler = self._scheduler
         if scheduler is None or self._per_update:
             return

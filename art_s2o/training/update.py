@@ -1,78 +1,83 @@
-"""One update of the weights: attack, AWP, losses, optimiser step, clipping, average. No value is read to the host."""
+"""One update of the weights. It knows no method and no plug-in by name, and reads no value to the host."""
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from art_s2o import distributed, hardware
 from art_s2o.attacks import Attack
 from art_s2o.data.batches import Shard
-from art_s2o.network import device_of, members_of, supernets
-from art_s2o.randomness import derive
-from art_s2o.settings import Training
-from art_s2o.spectral import LOTOS, SpectralClipping
-from art_s2o.threat import ThreatModel
+from art_s2o.network import device_of
+from art_s2o.support import hardware
+from art_s2o.support.store import State
 from art_s2o.training.adversary import Adversary
-from art_s2o.training.awp import perturbed_weights
+from art_s2o.training.batch import Batch
 from art_s2o.training.criterion import Criterion
 from art_s2o.training.learner import Learner
-from art_s2o.training.muon import native_arithmetic
-from art_s2o.training.objectives import Objective
-from art_s2o.training.shortcuts import in_one_line, why_not_compiled
+from art_s2o.training.plugin import Context, Plugin, Step
+from art_s2o.training.settings import AttackSettings, ShortcutSettings, Training
+from art_s2o.training.shortcuts.muon import native_arithmetic
+from art_s2o.training.shortcuts.status import in_one_line, why_not_compiled
+from art_s2o.training.stateful import Stateful
 
 _UPDATES_BETWEEN_PROBES = 32  # at least: one at each of a few short epochs would cost what bfloat16 saves
 
 
-class Update:
-    """Call it with the batches of one update. It returns their loss, S²O term and accuracy, as one tensor.
+@contextmanager
+def _inside(blocks: Iterable[AbstractContextManager[object]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(block)
+        yield
 
-    An ensemble's loss is the sum over its members, so that each learns as it would alone; the metrics are their mean.
+
+class Update:
+    """Call it with the batches of one update. It returns their ``figures`` as one tensor.
+
+    An ensemble's loss is the sum over its members, so that each learns as it would alone; the figures are their mean.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        context: Context,
         optimizer: torch.optim.Optimizer,
-        threat: ThreatModel,
         settings: Training,
-        objective: Objective,
-        num_classes: int,
-        loss: Callable[[Tensor, Tensor], Tensor] | None,
+        plugins: dict[str, Plugin],
+        criterion: Criterion,
         attack: Attack | None,
     ) -> None:
+        objective, shortcuts = context.objective, settings.part(ShortcutSettings)
         if attack is not None and not objective.takes_attack:
             raise ValueError(f"the method {type(objective).__name__} makes its own examples; pass eps, not an attack")
-        self._supernets = supernets(model)
-        self.model, self.optimizer, self.settings, self.objective = model, optimizer, settings, objective
-        self.device = device_of(model)
-        self._cudnn = hardware.describe(self.device).cudnn
-        members, criterion = members_of(model), Criterion(loss, settings.label_smoothing)
-        self.learners = [
-            Learner(
-                m,
-                settings,
-                objective,
-                criterion,
-                Adversary(m, threat, settings, attack, num_classes),
-                len(members) == 1,
-            )
-            for m in members
-        ]
-        self.lotos: LOTOS | None = None
-        self.clipping: SpectralClipping | None = None
-        self.average = ModelEmaV3(model, exclude_buffers=not settings.average_statistics) if settings.average else None
+        self.context, self.model, self.optimizer, self.device = (
+            context,
+            context.model,
+            optimizer,
+            device_of(context.model),
+        )
+        self.plugins = {key: plugin for key, plugin in plugins.items() if plugin.active}
+        self.figures = ["loss", *(name for plugin in plugins.values() for name in plugin.figures), "accuracy"]
+        again = objective.uses_clean_logits or any(plugin.runs_model for plugin in self.plugins.values())
+        once = len(context.members) == settings.accumulate == 1 and not again
+        shared = context.threat, settings.part(AttackSettings), shortcuts, attack, context.num_classes
+        self.learners = [Learner(shortcuts, objective, criterion, Adversary(m, *shared), once) for m in context.members]
+        self._clip_grad, self._shortcuts, self._cudnn = (
+            settings.clip_grad,
+            shortcuts,
+            hardware.describe(self.device).cudnn,
+        )
+        self._graphs = self._cudnn and why_not_compiled(self.model, shortcuts) is None
         self.count = self._next_probe = 0
+        self.started = False
 
-    def prepare(self, x: Tensor, target: Tensor, keep_precision: bool = False) -> None:
-        """Check the model against a batch, probe the fast paths, and find the layers' shapes."""
-        settings = self.settings
+    def prepare(self, x: Tensor, target: Tensor, samples: int | None, keep_precision: bool = False) -> None:
+        """Check the model against a batch, probe the fast paths, and start the plug-ins if they have not been."""
         keep_precision |= self.count < self._next_probe
         if not keep_precision:
             self._next_probe = self.count + _UPDATES_BETWEEN_PROBES
@@ -80,99 +85,84 @@ class Update:
             for wrapper in set(learner.model.modules()) - set(self.model.modules()):  # a member's own preprocessing
                 wrapper.training = self.model.training
             learner.prepare(x, target, self.count == 0, keep_precision)
-        if settings.lotos and self.lotos is None:
-            self.lotos = LOTOS(self.model, x, settings.lotos_k, settings.lotos_mal)
-        if settings.spectral_limit and self.clipping is None:
-            self.clipping = SpectralClipping(self.model, x, settings.spectral_limit)
+        self.context.samples = samples
+        for plugin in () if self.started else self.plugins.values():
+            plugin.start(x)
+        self.started = True
+
+    def __call__(self, shards: Sequence[Shard], epochs_done: float) -> Tensor:
+        step, plugins = Step(self.count, epochs_done), self.plugins.values()
+        self.optimizer.zero_grad()
+        with self._on_the_card(), _inside(plugin.around_step(step) for plugin in plugins):
+            for member, learner in enumerate(self.learners):
+                step.batches += learner.examples(step, shards, member)
+            with _inside(plugin.around_gradients(step) for plugin in plugins):
+                figures = torch.stack([self._backward(step, replace(batch)) for batch in step.batches]).sum(0)
+                for plugin in plugins:
+                    if (penalty := plugin.weight_penalty(step)) is not None:
+                        (penalty / self.context.group.size).backward()
+                self._descend(figures)
+        for plugin in plugins:
+            plugin.after_step(step)
+        self.count += 1
+        return figures / len(self.learners)
+
+    def _backward(self, step: Step, batch: Batch) -> Tensor:
+        """Add the batch's share to the gradients, and give its share of the figures."""
+        penalties = sum(plugin.penalty(step, batch) for plugin in self.plugins.values())
+        fit, consistency = self.context.objective(batch)
+        loss = batch.fit_weight * fit + penalties + consistency
+        (batch.share * loss).backward()
+        found, zero = batch.figures | {"loss": loss, "accuracy": batch.accuracy()}, loss.new_zeros(())
+        return batch.share * torch.stack([found.get(name, zero).detach().reshape(()) for name in self.figures])
+
+    def _descend(self, figures: Tensor) -> None:
+        """The optimiser's step, after the one message between ranks: gradients, BatchNorm's statistics and figures."""
+        if (group := self.context.group).size > 1:
+            gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+            statistics = [b for name, b in self.model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+            group.add_up([*gradients, *statistics, figures])
+            if statistics:
+                torch._foreach_div_(statistics, group.size)
+        if self._clip_grad:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self._clip_grad)
+        with native_arithmetic(self.optimizer, self.device):
+            self.optimizer.step()
 
     def _why_no_tuning(self) -> str | None:
-        return hardware.why_no_tuning() if self.settings.shortcuts else "shortcuts is false"
+        return hardware.why_no_tuning() if self._shortcuts.shortcuts else "shortcuts is false"
+
+    def _on_the_card(self) -> AbstractContextManager[object]:
+        if self._graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        return hardware.tuned_convolutions() if self._cudnn and not self._why_no_tuning() else nullcontext()
 
     def shortcuts(self) -> str:
         """One line that says which shortcuts are on, and why any is off."""
         own = {"cuDNN autotuning": self._why_no_tuning()} if self._cudnn else {}
         return in_one_line([*(learner.status() for learner in self.learners), own])
 
-    def __call__(self, shards: Sequence[Shard], epochs_done: float) -> Tensor:
-        settings = self.settings
-        if self._cudnn and why_not_compiled(self.model, settings) is None:
-            torch.compiler.cudagraph_mark_step_begin()
-        self.optimizer.zero_grad()
-        with ExitStack() as stack:
-            if self._cudnn and not self._why_no_tuning():
-                stack.enter_context(hardware.tuned_convolutions())
-            for number, supernet in enumerate(self._supernets):
-                stack.enter_context(supernet.sampled(derive(settings.seed or 0, self.count, number)))
-            metrics = self._step(shards, epochs_done)
-        if self.clipping is not None and self.count % settings.spectral_interval == 0:
-            self.clipping(self.count)
-        if self.average is not None:
-            self.average.decay = min(settings.average, (1 + self.count) / (10 + self.count))
-            self.average.update(self.model)
-        self.count += 1
-        return metrics
-
-    def _step(self, shards: Sequence[Shard], epochs_done: float) -> Tensor:
-        settings = self.settings
-        work = [(learner, learner.attack(shards, epochs_done)) for learner in self.learners]
-        gamma = self.objective.awp_gamma if settings.awp_gamma is None else settings.awp_gamma
-        perturb = settings.awp and epochs_done > settings.awp_warmup
-        plain_losses = chain.from_iterable(learner.plain_losses(group) for learner, group in work)
-        with perturbed_weights(self.model, plain_losses, gamma) if perturb else nullcontext():
-            parts = [learner.backward(examples, self.count) for learner, group in work for examples in group]
-            metrics = torch.stack(parts).sum(0) / len(work)
-            if self.lotos is not None:
-                (settings.lotos / distributed.world_size() * self.lotos()).backward()
-            self._synchronize(metrics)
-            if settings.clip_grad:
-                nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip_grad)
-            with native_arithmetic(self.optimizer, self.device):
-                self.optimizer.step()
-        return metrics
-
-    def _synchronize(self, metrics: Tensor) -> None:
-        """The update's one message between ranks: gradients, BatchNorm's statistics and the metrics."""
-        if (ranks := distributed.world_size()) > 1:
-            gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
-            statistics = [
-                buffer for name, buffer in self.model.named_buffers() if name.endswith(("running_mean", "running_var"))
-            ]
-            distributed.add_up([*gradients, *statistics, metrics])
-            if statistics:
-                torch._foreach_div_(statistics, ranks)
-
     def _parts(self) -> dict[str, Any]:
-        parts = {f"learner_{number}": learner for number, learner in enumerate(self.learners)}
-        others = {
-            "objective": self.objective,
-            "optimizer": self.optimizer,
-            "lotos": self.lotos,
-            "clipping": self.clipping,
-        }
-        return {name: part for name, part in {**parts, **others}.items() if part is not None}
+        learners = {f"learner_{number}": learner for number, learner in enumerate(self.learners)}
+        return (
+            {"model": self.model, "optimizer": self.optimizer, "objective": self.context.objective}
+            | self.plugins
+            | learners
+        )
 
     def snapshot(self) -> Callable[[], None]:
         """Copy the weights and all that is learnt beside them, and give the function that puts them back."""
-        model, average = self.model, self.model if self.average is None else self.average.module
-        parts: dict[Any, Any] = {part: part.state_dict() for part in (model, average, self.optimizer)}
-        parts |= {learner.s2o: learner.s2o.state_dict() for learner in self.learners}
-        parts |= {part: part.state_dict() for part in (self.lotos, self.clipping) if part is not None}
-        states, spectral = copy.deepcopy(list(parts.values())), (self.lotos, self.clipping)
+        return partial(self.load_state_dict, copy.deepcopy(self.state_dict()))
 
-        def restore() -> None:
-            self.lotos, self.clipping = spectral
-            for part, state in zip(parts, states, strict=True):
-                part.load_state_dict(state)
-
-        return restore
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         counts = {"updates": self.count, "next_probe": self._next_probe}
         return counts | {name: part.state_dict() for name, part in self._parts().items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Call :meth:`prepare` first."""
-        self.count, self._next_probe = state["updates"], state.get("next_probe", 0)
-        state = state | {"objective": tree_map_only(Tensor, lambda t: t.to(self.device), state.get("objective", {}))}
+        self.count, self._next_probe = state["updates"], state["next_probe"]
         for name, part in self._parts().items():
-            part.load_state_dict(state[name])
+            own = isinstance(part, Stateful)  # torch's modules and optimisers move their tensors themselves
+            part.load_state_dict(
+                tree_map_only(Tensor, lambda t: t.to(self.device), state[name]) if own else state[name]
+            )

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from art_s2o import distributed, hardware
+from art_s2o.support import hardware
 from art_s2o.training.update import Update
 
 NAME = os.environ.get("TEST_DEVICE", "sim:0")
@@ -20,7 +20,7 @@ if NAME == "sim:0":
 @pytest.fixture
 def device():
     torch._dynamo.reset()
-    return str(distributed.choose_device(NAME))
+    return str(hardware.choose_device(NAME))
 
 
 @pytest.fixture

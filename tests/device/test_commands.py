@@ -12,7 +12,7 @@ from art_s2o import load_model, recipes
 from art_s2o.cli import app, main
 from art_s2o.data import samples
 from art_s2o.evaluation import Report
-from art_s2o.export.boards import Board
+from art_s2o.export.zoo.boards import Board
 from art_s2o.runs.folder import Run
 from art_s2o.runs.train import train
 from art_s2o.search import SearchResult

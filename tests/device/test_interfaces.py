@@ -13,7 +13,6 @@ from art_s2o import (
     Ensemble,
     S2OCriterion,
     S2ORegularizer,
-    distributed,
     evaluate,
     export_robustbench,
     weight_statistics,
@@ -24,6 +23,7 @@ from art_s2o.adapters.timm import S2OTask
 from art_s2o.attacks import PGD
 from art_s2o.models import create_model
 from art_s2o.network import Normalized
+from art_s2o.support import group, launch
 from art_s2o.training.objectives import METHODS
 
 X, Y = blobs(48)
@@ -45,7 +45,7 @@ def classifier_on(device, model=None, **options):
         {"spectral_limit": 2, "spectral_interval": 1},
         {"attack": PGD(0.05, steps=2, restarts=2), "eps": None, "max_iter": None},
     ],
-    ids=str,
+    ids=lambda options: options.get("method", next(iter(options))),
 )
 def test_the_art_trainer(options, device, watched_updates):
     weighted = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 1]))
@@ -70,9 +70,8 @@ def test_data_may_lie_anywhere(kind, any_device):
 
 
 def test_under_torchrun_the_classifier_follows_its_model(device, monkeypatch):
-    monkeypatch.setattr(distributed, "launched", lambda: True)
-    monkeypatch.setattr(distributed, "choose_device", lambda name=None: torch.device(device))
-    monkeypatch.setattr(distributed, "join", lambda _: None)
+    monkeypatch.setattr(launch, "launched", lambda: True)
+    monkeypatch.setattr(group, "join", lambda _: (torch.device(device), group.ALONE))
     classifier = classifier_for(cnn(), preprocessing=(0.5, 0.25), loss=nn.CrossEntropyLoss(torch.ones(3)))
     trainer = AdversarialTrainerS2O(classifier, eps=0.05, max_iter=1)
     trainer.fit(X, Y, batch_size=24, nb_epochs=1, verbose=False)

@@ -33,7 +33,7 @@ def toy_images(name, split):
 @pytest.fixture(scope="module", autouse=True)
 def toy_size(tmp_path_factory):
     def shrunk(cls, fields):
-        search = TINY_SEARCH if cls is recipes.Search else {}
+        search = TINY_SEARCH if cls is recipes.SearchRecipe else {}
         return recipes.Recipe.__base__.parse.__func__(cls, fields | TOY | search)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -90,7 +90,7 @@ def test_page(page, toy_size):
     text, names = page.read_text(), {}
     torch.manual_seed(0)
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.S):
-        if language == "yaml":
+        if re.match(r"# \w+\.(yaml|py)\n", block):
             Path(block.split()[1]).write_text(block)
         elif language == "sh":
             for line in block.splitlines():

@@ -1,0 +1,1 @@
+"""Where art_s2o meets ART, torchattacks, AutoAttack, timm and RobustBench."""

@@ -1,0 +1,39 @@
+"""``art-s2o compare``."""
+
+from pathlib import Path
+from typing import Literal
+
+from art_s2o.cli.common import say
+from art_s2o.support.tables import Style
+
+
+def compare(
+    *runs: Path,
+    format: Style = "text",
+    plot: Path | None = None,
+    weights: Literal["best", "last"] = "best",
+    dataset: str | None = None,
+    eps: str | None = None,
+    model_info: Path | None = None,
+    published: bool = True,
+) -> None:
+    """Set evaluated runs beside each other and beside published RobustBench entries.
+
+    Args:
+        runs: Run folders. Those that differ only in their seed are shown as mean and standard deviation.
+        format: The table's format.
+        plot: Also plot clean against robust accuracy to this .png, .svg or .pdf file.
+        weights: The runs' best or last weights.
+        dataset: The data set's name, if the runs' data were a folder.
+        eps: The radius to compare at, if it is not each run's own.
+        model_info: A folder of RobustBench's JSON records, in place of the entries that ship with art-s2o.
+        published: Show published entries.
+    """
+    from art_s2o.runs.compare import compare as compare_runs
+
+    comparison = compare_runs(
+        runs, weights=weights, dataset=dataset, eps=eps, model_info=model_info, published=published
+    )
+    if plot is not None:
+        comparison.plot(plot)
+    say(comparison.table(format))

@@ -1,0 +1,1 @@
+"""The parts of a submission to RobustBench's model zoo."""

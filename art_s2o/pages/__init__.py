@@ -1,0 +1,1 @@
+"""All HTML and plots. A page reads results and computes nothing."""

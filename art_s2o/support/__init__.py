@@ -1,0 +1,1 @@
+"""Plumbing: files, random streams, the process group, the device's description, errors."""

@@ -1,0 +1,21 @@
+"""From what earlier releases stored to what this one reads. ``runs/first_format.py`` has the splits of format 1."""
+
+from typing import Any
+
+# Each setting that format 1 lacks, with the value that trains as format 1 did. A changed default must not reach it.
+_LATER_SETTINGS: dict[str, object] = {"average_statistics": True, "norm_momentum": None, "plugins": []} | dict.fromkeys(
+    ("uniform_start", "attack_batch_statistics", "extra_generated"), False
+)
+
+
+def settings(fields: dict[str, Any]) -> dict[str, Any]:
+    """The stored settings of a run or a search, with those that came later."""
+    if not isinstance(fields, dict):
+        raise ValueError("the settings are missing")
+    return _LATER_SETTINGS | fields
+
+
+def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
+    """Older ones hold S²O's factors with each learner, and may lack the objective's state."""
+    factors = {key.removeprefix("learner_"): part.get("s2o") for key, part in state.items() if "learner_" in key}
+    return {"next_probe": 0, "objective": {}, "s2o": factors} | state

@@ -1,0 +1,11 @@
+from .model import Bounds as Bounds
+from .model import ThreatModel as ThreatModel
+from .model import as_floats as as_floats
+from .norm import Ball as Ball
+from .norm import Norm as Norm
+from .norm import NormLike as NormLike
+from .norm import find_norm as find_norm
+from .norm import per_sample as per_sample
+from .radii import format_radius as format_radius
+from .radii import parse_radius as parse_radius
+from .radii import same_radius as same_radius

@@ -1,0 +1,9 @@
+from .batch import Batch as Batch
+from .loop import Callback as Callback
+from .loop import Loop as Loop
+from .objectives import AVMixup as AVMixup
+from .objectives import Objective as Objective
+from .plugin import Context as Context
+from .plugin import Plugin as Plugin
+from .plugin import Step as Step
+from .settings import Settings as Settings

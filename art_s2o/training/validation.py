@@ -1,0 +1,111 @@
+"""Robust validation between epochs, and the callbacks that act on it: best weights and patience."""
+
+import copy
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from art_s2o.attacks import PGD, MarginPGD
+from art_s2o.data.arrays import as_inputs, hard
+from art_s2o.data.samples import Samples
+from art_s2o.evaluation.verdict import own_logits, verify
+from art_s2o.network import Prepared, device_of, frozen
+from art_s2o.network.layers import called_layers
+from art_s2o.s2o.measures import input_factors, measure
+from art_s2o.support import hardware
+from art_s2o.support.group import ALONE, Group
+from art_s2o.support.randomness import seeded
+from art_s2o.threat import ThreatModel
+from art_s2o.training.loop import Callback, Epoch, Loop
+from art_s2o.training.settings import ValidationSettings
+
+ROBUST, CLEAN = "validation_robust_accuracy", "validation_clean_accuracy"
+_MEASURED_SAMPLES = 4096
+_MEASURED_WIDTH = 2048
+
+
+def accuracies(
+    model: nn.Module, samples: Samples, threat: ThreatModel, steps: int, batch_size: int, group: Group = ALONE
+) -> tuple[float, float]:
+    """Clean accuracy, and the worst case of PGD on the margin and on cross-entropy.
+
+    The starts are the same at every call, so that epochs differ by their weights alone.
+    """
+    attacks = [kind(**threat.arguments, steps=steps, seed=0) for kind in (MarginPGD, PGD)]
+    device, judge = device_of(model), partial(verify, partial(own_logits, model), threat)
+    counts, prepared = torch.zeros(2, device=device), None
+
+    def count(prepared: Prepared, x: Tensor, y: Tensor) -> Tensor:
+        clean = standing = ~judge(x, y, x).fooled
+        for attack in attacks:
+            x, y = prepared.arrange(x[standing]), y[standing]
+            standing = ~judge(x, y, attack.run(prepared, x, y)).fooled if len(x) else standing[:0]
+        return torch.stack([clean.sum(), standing.sum()])
+
+    def within_memory(prepared: Prepared, x: Tensor, y: Tensor) -> Tensor:
+        """Float32 may not fit where training in bfloat16, or on smaller batches, did."""
+        try:
+            return count(prepared, x, y)
+        except (RuntimeError, MemoryError) as error:
+            if not hardware.out_of_memory(error) or len(x) == 1:
+                raise
+        return torch.stack(list(map(partial(within_memory, prepared), x.chunk(2), y.chunk(2)))).sum(0)
+
+    with frozen(model):
+        for index, (x, target) in enumerate(samples.blocks(batch_size)):
+            if index % group.size == group.rank:
+                x, y = as_inputs(x, threat, device), hard(target).to(device)
+                prepared = prepared or Prepared(model, x)
+                with seeded(index):
+                    counts += within_memory(prepared, x, y)
+    group.add_up([counts])
+    clean, robust = counts.tolist()
+    return clean / len(samples), robust / len(samples)
+
+
+def head_measures(model: nn.Module, samples: Samples, threat: ThreatModel, batch_size: int) -> dict[str, float]:
+    """The head's correlation, effective rank and dead units on clean samples; nothing for a very wide head."""
+    batches = [as_inputs(x, threat, device_of(model)) for x, _ in samples.first(_MEASURED_SAMPLES).blocks(batch_size)]
+    with frozen(model), seeded(0):
+        head = dict(list(called_layers(model, batches[0]).items())[-1:])
+        if not head or any(layer.weight[0].numel() > _MEASURED_WIDTH for layer in head.values()):
+            return {}
+        (factor,) = input_factors(model, head, batches).values()
+    return measure(factor)._asdict() if factor.isfinite().all() else {}
+
+
+def merit(record: Epoch) -> tuple[float, float]:
+    """What the best of the validated epochs has most of."""
+    return record[ROBUST], record[CLEAN]
+
+
+def _validate(loop: Loop, settings: ValidationSettings, samples: Samples, record: Epoch) -> None:
+    progress = loop.progress
+    if progress.stopped or record["epoch"] == loop.last_epoch or record["epoch"] % settings.validation_interval == 0:
+        attack = loop.threat, settings.validation_steps, progress.batch_size, loop.group
+        record[CLEAN], record[ROBUST] = accuracies(loop.result, samples, *attack)
+        record["train_robust_accuracy"] = accuracies(loop.result, progress.first_samples(), *attack)[1]
+        record |= head_measures(loop.result, samples, loop.threat, len(progress.probe[0][1]))
+
+
+def _keep_best(loop: Loop, record: Epoch) -> None:
+    if ROBUST in record and (loop.progress.best is None or merit(record) > merit(loop.progress.best)):
+        loop.progress.best, loop.progress.best_weights = record, copy.deepcopy(dict(loop.result.state_dict()))
+
+
+def _lose_patience(loop: Loop, epochs: int, record: Epoch) -> None:
+    if epochs and ROBUST in record and (best := loop.progress.best) and record["epoch"] - best["epoch"] >= epochs:
+        loop.stop(f"no better robust accuracy since epoch {best['epoch']}")
+
+
+def validating(loop: Loop, settings: ValidationSettings, samples: Samples | None) -> list[Callback]:
+    """The monitors that validate on ``samples``, keep the best weights and run out of patience."""
+    if samples is None or settings.validation_size == 0:
+        if settings.patience:
+            raise ValueError("patience needs validation data to stop on")
+        return []
+    samples = samples.spaced(settings.validation_size).resident(loop.update.device)
+    samples.check(loop.threat)
+    wait = (settings.patience or 0) * settings.validation_interval
+    return [partial(_validate, loop, settings, samples), partial(_keep_best, loop), partial(_lose_patience, loop, wait)]
