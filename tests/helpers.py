@@ -44,23 +44,20 @@ def matrix_of(function, shape):
     return torch.autograd.functional.jacobian(function, torch.zeros(1, *shape)).reshape(-1, math.prod(shape)).double()
 
 
-def kill_often(job, seconds, progress, times=20):
-    """Start ``job`` again and again, and kill it at a random moment within ``seconds``.
-
-    ``progress`` gives what has been saved. Kills have to fall at different points of the work.
-    """
+def kill_often(job, progress, times=6):
+    """Start ``job`` again and again, and kill it at a random moment soon after it has saved more ``progress()``."""
     moments, interrupted = random.Random(0), set()
     for _ in range(times):
-        child = multiprocessing.get_context("fork").Process(target=job)
+        child, before = multiprocessing.get_context("fork").Process(target=job), progress()
         child.start()
-        child.join(moments.uniform(0, seconds))
+        while child.is_alive() and progress() <= before:
+            child.join(0.005)
+        child.join(moments.uniform(0, 0.02))
         child.kill()
         child.join()
         assert child.exitcode in (0, -signal.SIGKILL)
-        if child.exitcode == 0:
-            break
-        interrupted.add(progress())
-    assert len(interrupted - {0}) >= 2, f"the kills fell outside the work: {interrupted}"
+        interrupted |= {progress()} if child.exitcode else set()
+    assert len(interrupted) >= 2, f"the kills fell outside the work: {interrupted}"
 
 
 def blobs(count=96, classes=3, shape=(3, 8, 8), seed=0, noise=0.1):

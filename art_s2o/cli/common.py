@@ -48,4 +48,4 @@ def given(changes: Recipe | None, plugin_settings: Mapping[str, str]) -> dict[st
     fields = {} if changes is None else changes.model_dump(exclude_unset=True)
     if "model_args" in fields:
         fields["model_args"] = read(fields["model_args"])
-    return fields | read(plugin_settings)
+    return fields | read({key.replace("-", "_"): text for key, text in plugin_settings.items()})

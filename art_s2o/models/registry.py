@@ -8,12 +8,19 @@ from typing import Any
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from torch import nn
 
+from art_s2o.models.lean_resnet import LeanResNet
 from art_s2o.models.preact_resnet import PreActResNet18
 from art_s2o.models.robnet import RobNet, Supernet
 from art_s2o.models.small import MLP, SmallCNN
 from art_s2o.models.wide_resnet import WideResNet
 
-TIMM_NAMES = {PreActResNet18: "preact_resnet18", WideResNet: "wrn", SmallCNN: "small_cnn", RobNet: "robnet"}
+TIMM_NAMES = {
+    PreActResNet18: "preact_resnet18",
+    WideResNet: "wrn",
+    SmallCNN: "small_cnn",
+    LeanResNet: "lean_resnet",
+    RobNet: "robnet",
+}
 _CLASSES = {name: architecture for architecture, name in TIMM_NAMES.items()} | {"mlp": MLP}
 _COMMON = [f"wrn_{size}{suffix}" for size in ("16_4", "28_10", "34_10", "34_20", "70_16") for suffix in ("", "_silu")]
 _FREE_CELLS = """
@@ -51,7 +58,7 @@ def find_architecture(name: str) -> Callable[..., nn.Module] | None:
 
 def _register(name: str) -> None:
     def entry(pretrained: bool = False, **arguments: Any) -> nn.Module:
-        if name != "small_cnn":
+        if name not in ("small_cnn", "lean_resnet"):
             arguments.pop("img_size", None)
         return build_model_with_cfg(find_architecture(name), name, pretrained, **arguments)
 

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from statistics import StatisticsError, correlation
+from typing import Annotated
+
+from pydantic import Field
 
 from art_s2o.models.robnet import CONVOLUTION, EDGES, IDENTITY
 from art_s2o.pages.search import search_page
@@ -41,7 +44,7 @@ class SearchResult(Record):
 
     settings: store.State
     candidates: list[Candidate]
-    base: str | None = None
+    base: Annotated[str | None, Field(exclude_if=lambda base: base is None)] = None
 
     @property
     def ranked(self) -> list[Candidate]:

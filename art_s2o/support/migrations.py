@@ -12,10 +12,12 @@ def settings(fields: dict[str, Any]) -> dict[str, Any]:
     """The stored settings of a run or a search, with those that came later."""
     if not isinstance(fields, dict):
         raise ValueError("the settings are missing")
-    return _LATER_SETTINGS | fields
+    watched = str(fields.get("method")).lower() in ("fast", "nfgsm") or ":" in str(fields.get("method"))
+    return _LATER_SETTINGS | {"on_collapse": "stop" if watched else "ignore"} | fields
 
 
 def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     """Older ones hold S²O's factors with each learner, and may lack the objective's state."""
+    state = {key: {"splits": 1} | part if "learner_" in key else part for key, part in state.items()}
     factors = {key.removeprefix("learner_"): part.get("s2o") for key, part in state.items() if "learner_" in key}
     return {"next_probe": 0, "objective": {}, "s2o": factors} | state

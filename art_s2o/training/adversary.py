@@ -26,6 +26,7 @@ class Adversary:
 
     Attributes:
         scale: The present radius, as a multiple of eps.
+        splits: Into how many shorter steps each step is divided. It grows when training collapses.
         usual: Whether the present batch has the shape that code is compiled for.
     """
 
@@ -43,7 +44,7 @@ class Adversary:
         self.threat, self.attack, self.num_classes = threat, attack, num_classes
         self.steps = settings.max_iter
         self.step_share = settings.eps_step / threat.eps if settings.eps_step and threat.eps else None
-        self.scale, self.usual, self._momentum = 1.0, True, 0.0
+        self.scale, self.splits, self.usual, self._momentum = 1.0, 1, True, 0.0
         self.module, self.settings, self._shortcuts = model, settings, shortcuts.shortcuts
         self._hardware = hardware.describe(device_of(model))
         self._step = Compiled(descent.step, "attack step", why_not_compiled(model, shortcuts), self._hardware.cudnn)
@@ -106,6 +107,8 @@ class Adversary:
             whole = self.threat.around(ball.centre)  # a warm-up's first radius is lost in rounding
             if not probes.is_as_strong(self.model, quick, plain, loss, target, whole) and self._step.active:
                 self._step.give_up("compiled, it weakens the attack")
+        if self.splits > 1:
+            sizes = [1.2 * size / self.splits for size in sizes for _ in range(self.splits)]
         return (quick if self.usual else plain)(loss, target, ball, start, sizes)
 
     def perturb(self, x: Tensor, y: Tensor, *, start: Tensor | None = None) -> Tensor:

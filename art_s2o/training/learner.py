@@ -123,7 +123,7 @@ class Learner:
         return x.index_put((chosen,), part), label.index_put((chosen,), target)
 
     def state_dict(self) -> State:
-        return {"attack_bfloat16": self.adversary.precision.passed}
+        return {"attack_bfloat16": self.adversary.precision.passed, "splits": self.adversary.splits}
 
     def load_state_dict(self, state: State) -> None:
-        self.adversary.precision.passed = state["attack_bfloat16"]
+        self.adversary.precision.passed, self.adversary.splits = state["attack_bfloat16"], state["splits"]

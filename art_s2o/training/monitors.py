@@ -16,7 +16,7 @@ from art_s2o.training.loop import Callback, Epoch, Loop
 from art_s2o.training.settings import Settings, ValidationSettings
 
 AT_CHANCE = "accuracy is still at chance"
-_FEWEST_PROBED, _PROBE = 64, "probe_robust_accuracy"
+_FEWEST_PROBED, _MOST_SPLITS, _PROBE = 64, 8, "probe_robust_accuracy"
 
 
 def at_chance(accuracy: float, labels: Tensor) -> bool:
@@ -39,7 +39,7 @@ def _warn_of_chance(loop: Loop, record: Epoch) -> None:
     inputs = as_inputs(probe.take(torch.arange(len(probe)))[0], loop.threat, loop.update.device)
     with frozen(loop.model), seeded(0), autocast(loop.update.device, rough):
         model = Prepared(loop.model, inputs, fold=False)
-        answers = torch.cat([model(x).argmax(1) for x in inputs.split(loop.progress.batch_size)])
+        answers = torch.cat([model(x).argmax(1) for x in inputs.split(len(loop.progress.probe[0][1]))])
     if at_chance(clean := float((answers.cpu() == probe.y).float().mean()), probe.y):
         warnings.warn(
             f"{AT_CHANCE} after epoch {record['epoch']} ({clean:.0%} on clean training samples). "
@@ -48,26 +48,44 @@ def _warn_of_chance(loop: Loop, record: Epoch) -> None:
         )
 
 
-def _stop_on_collapse(loop: Loop, record: Epoch) -> None:
+def _mend_collapse(loop: Loop, recover: bool, record: Epoch) -> None:
     progress, probe = loop.progress, loop.progress.first_samples()
     clean, robust = validation.accuracies(loop.model, probe, loop.threat, 5, progress.batch_size, loop.group)
     record[_PROBE] = robust
     # A model that gives one answer to everything is "robust" on that class: no peak to fall from.
     if (progress.peak is None or robust >= progress.peak[_PROBE]) and not at_chance(clean, probe.y):
         progress.peak, progress.peak_weights = record, copy.deepcopy(dict(loop.result.state_dict()))
-    elif progress.peak and progress.peak_weights and has_collapsed(robust, progress.peak[_PROBE]):
-        loop.stop(
-            f"catastrophic overfitting in epoch {record['epoch']}: accuracy under PGD fell from "
-            f"{progress.peak[_PROBE]:.0%} to {robust:.0%}. The weights of epoch "
-            f"{progress.peak['epoch']} are kept; use more attack steps to train further"
-        )
+    adversaries = [learner.adversary for learner in loop.update.learners]
+    attack = adversaries[0].settings
+    # A collapse in the first epochs leaves no peak. It shows in a model that beats its own attack, and no other.
+    whole = attack.ratio == 1 and attack.eps_factor >= 1 and record["epoch"] - 1 >= attack.eps_warmup
+    hollow = whole and min(clean, record["accuracy"]) > max(0.5, 5 * robust) and not at_chance(clean, probe.y)
+    peak = progress.peak or record
+    if not (hollow or has_collapsed(robust, peak[_PROBE])):
+        return
+    finding = f"catastrophic overfitting in epoch {record['epoch']}: accuracy under PGD is {robust:.0%}"
+    if peak is not record and progress.peak_weights:
+        finding += f", down from {peak[_PROBE]:.0%}. The weights of epoch {peak['epoch']} are restored"
         for model in (loop.model, loop.result):
             model.load_state_dict(progress.peak_weights)
-        warnings.warn(str(progress.stopped), stacklevel=2)
+    if recover and adversaries[0].splits < _MOST_SPLITS:
+        for adversary in adversaries:
+            adversary.splits *= 2
+        record["recovered"] = f"{finding}; training goes on with {adversaries[0].splits} attack steps"
+    else:
+        loop.stop(f"{finding}; use more attack steps to train further")
+    warnings.warn(record.get("recovered") or str(progress.stopped), stacklevel=2)
 
 
 def monitors(loop: Loop, settings: Settings, held_out: Samples | None) -> list[Callback]:
     """Those that every fit has."""
-    collapse = [partial(_stop_on_collapse, loop)] if loop.context.objective.one_step else []
-    validating = validation.validating(loop, settings.part(ValidationSettings), held_out)
-    return [partial(_warn_of_chance, loop), *collapse, *validating]
+    own, objective, adversary = (
+        settings.part(ValidationSettings),
+        loop.context.objective,
+        loop.update.learners[0].adversary,
+    )
+    one_step = objective.one_step or (objective.takes_attack and adversary.attack is None and adversary.steps == 1)
+    collapse = [partial(_mend_collapse, loop, own.on_collapse == "recover")] * (
+        one_step and own.on_collapse != "ignore"
+    )
+    return [partial(_warn_of_chance, loop), *collapse, *validation.validating(loop, own, held_out)]

@@ -150,7 +150,7 @@ class ShortcutSettings(Settings):
 
 
 class ValidationSettings(Settings):
-    """Robust validation and early stopping."""
+    """Robust validation, and what ends or mends a run."""
 
     validation_interval: Count = 1
     """Epochs between robust validations; the last epoch always has one."""
@@ -160,6 +160,8 @@ class ValidationSettings(Settings):
     """Steps of each of validation's two PGD attacks."""
     patience: Count | None = None
     """Stop after this many validations without a new best."""
+    on_collapse: Literal["recover", "stop", "ignore"] = "recover"
+    """When training with one attack step collapses: go back and on with more steps, go back and stop, or do nothing."""
 
 
 class Training(

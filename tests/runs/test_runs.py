@@ -1,9 +1,9 @@
+import contextlib
 import json
 import os
 import resource
 import shutil
 import signal
-import time
 
 import pytest
 import torch
@@ -56,14 +56,14 @@ def test_run_folder(finished_run):
 
 def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(tiny, tmp_path, monkeypatch):
     def updates():
-        state = store.read_spare(tmp_path / "killed/checkpoint.pt")
-        return state["updates"] % 9 if state else 0
+        with contextlib.suppress(ValueError):
+            return store.read_state(tmp_path / "killed/checkpoint.pt")["updates"]
+        return 0
 
     monkeypatch.setattr(saving, "CHECKPOINT_SECONDS", 0)
-    train(tiny(**EVERYTHING, epochs=1), tmp_path / "warm")
-    recipe, start = tiny(**EVERYTHING), time.perf_counter()
-    unbroken = train(recipe, tmp_path / "unbroken")
-    kill_often(lambda: train(recipe, tmp_path / "killed"), (time.perf_counter() - start) / 2, updates, 40)
+    unbroken = train(recipe := tiny(**EVERYTHING), tmp_path / "unbroken")
+    kill_often(lambda: train(recipe, tmp_path / "killed"), updates, 4)
+    assert 0 < updates() < 9
     assert outcome(train(recipe, tmp_path / "killed")) == outcome(unbroken)
     assert not list((tmp_path / "killed").glob(".*.partial"))
 
@@ -74,15 +74,8 @@ def test_an_evaluation_killed_at_random_moments_ends_the_same(finished_run, tmp_
         report = evaluate_target(run_target(finished_run.folder, eps=0.2), **options)[0]
         return report.robust.tolist(), report.curve, report.passes
 
-    evaluation("warm")
-    start = time.perf_counter()
     unbroken = evaluation("unbroken")
-    kill_often(
-        lambda: evaluation("killed"),
-        (time.perf_counter() - start) / 3,
-        lambda: len(list(tmp_path.glob(".*.state/*.pt"))),
-        40,
-    )
+    kill_often(lambda: evaluation("killed"), lambda: len(list(tmp_path.glob(".*.state/*.pt"))), 4)
     assert evaluation("killed") == unbroken
     assert not list(tmp_path.glob(".*.state"))
 

@@ -1,5 +1,3 @@
-import time
-
 import pytest
 import torch
 from helpers import TINY_SEARCH, blobs, classifier_for, kill_often, random_state
@@ -104,9 +102,8 @@ def test_search_end_to_end_and_killed_at_random_moments(data, tiny, tmp_path, ca
         ["search", "search-cpu", "--data", str(data), *flags, "--out", str(tmp_path / "whole")],
         random_state(),
     )
-    start = time.perf_counter()
     assert main(words) == 0
-    seconds, whole = time.perf_counter() - start, SearchResult.load(tmp_path / "whole/search.json")
+    whole = SearchResult.load(tmp_path / "whole/search.json")
     assert random_state() == before
     assert whole.ranked[0].model in capsys.readouterr().out
     assert whole.ranked[0].model in (tmp_path / "whole/search.html").read_text()
@@ -117,9 +114,7 @@ def test_search_end_to_end_and_killed_at_random_moments(data, tiny, tmp_path, ca
     settings = load_search("search-cpu", data=str(data), **TINY_SEARCH)
     kill_often(
         lambda: search(settings, tmp_path / "killed", progress=False),
-        seconds / 2,
         lambda: len(list(tmp_path.glob("killed/**/*.pt"))),
-        40,
     )
     assert search(settings, tmp_path / "killed", progress=False) == whole
 

@@ -337,10 +337,25 @@ def test_catastrophic_overfitting_keeps_the_earlier_weights(monkeypatch):
     monkeypatch.setattr(validation, "accuracies", lambda *_: (0.9, next(scores)))
     with pytest.warns(UserWarning, match="catastrophic overfitting in epoch 4"):
         trainer = fit(
-            model, epochs=9, method="fast", fit={"callbacks": [lambda _: weights.append(copy.deepcopy(model))]}
+            model,
+            epochs=9,
+            method="fast",
+            on_collapse="stop",
+            fit={"callbacks": [lambda _: weights.append(copy.deepcopy(model))]},
         )
     assert len(trainer.history) == 4
     assert same_weights(model, weights[1])
+
+
+@pytest.mark.parametrize("options", [{"method": "fast"}, {"method": "nfgsm"}, {"max_iter": 1}])
+@pytest.mark.parametrize(("choice", "steps"), [("recover", 2), ("ignore", 1)])
+def test_a_collapsed_run_goes_on_with_more_steps(options, choice, steps, monkeypatch, recwarn):
+    scores, used, descend = iter([0.45, 0.02, 0.45]), [], descent.descend
+    monkeypatch.setattr(validation, "accuracies", lambda *_: (0.9, next(scores)))
+    monkeypatch.setattr(descent, "descend", lambda *a, **k: used.append(len(a[5])) or descend(*a, **k))
+    history = fit(epochs=3, on_collapse=choice, **options).history
+    assert used == [1] * 6 + [steps] * 3
+    assert ["recovered" in record for record in history] == [False, choice == "recover", False]
 
 
 def test_divergence_keeps_the_last_good_weights():
