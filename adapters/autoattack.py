@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
+from torch.nn import functional
 
 from art_s2o.adapters.guard import Proxy, UnitBox, guarded
 from art_s2o.adapters.norms import norm_for, why_not
@@ -26,9 +27,20 @@ def obstacle(name: str, num_classes: int, shape: tuple[int, ...], threat: Threat
     return why_not("AutoAttack", threat)
 
 
+def _rows_to_add(shape: tuple[int, ...], threat: ThreatModel) -> int:
+    """But at Linf, Square lays its first tiles by the height alone. On many sizes they overhang, and it fails."""
+    if len(shape) != 3 or norm_for("AutoAttack", threat) == "Linf" or (tile := shape[1] // 5) < 2:
+        return 0
+    return -shape[1] % 5 if any(shape[1] % 5 // 2 > side % tile for side in shape[1:]) else 0
+
+
 def departures(num_classes: int, shape: tuple[int, ...], threat: ThreatModel) -> list[str]:
     """Each way in which the suite has to differ from the standard one on such a problem."""
     reasons = [reason for name in STANDARD if (reason := obstacle(name, num_classes, shape, threat))]
+    if not obstacle("square", num_classes, shape, threat) and (rows := _rows_to_add(shape, threat)):
+        reasons.append(
+            f"the official Square fails on this image size, so it was given {rows} more rows, which the model ignores"
+        )
     if num_classes < 10:
         reasons.append(f"there are {num_classes - 1} target classes and not 9")
     if not all(bound.unique().numel() == 1 and bound.isfinite().all() for bound in (threat.low, threat.high)):
@@ -61,11 +73,15 @@ class Part:
     def __call__(self, model: Forward, x: Tensor, y: Tensor) -> Tensor:
         from pyautoattack import AutoAttack
 
-        box = UnitBox(self.threat, x)
-        proxy = Proxy(model, x.device, box.decode)
+        box, rows = UnitBox(self.threat, x), _rows_to_add(x.shape[1:], self.threat) if self.name == "square" else 0
+
+        def decode(padded: Tensor) -> Tensor:
+            return box.decode(padded[:, :, : padded.shape[2] - rows])
+
+        proxy, inputs = Proxy(model, x.device, decode), functional.pad(box.encode(x), (0, 0, 0, rows))
         norm = norm_for("AutoAttack", self.threat)
         suite = AutoAttack(proxy, norm=norm, eps=box.eps, version="standard", seed=self.seed, device=x.device)
         suite.attacks_to_run = [self.name]
         suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = min(9, self.num_classes - 1)
         with guarded(model, x.device), _collecting(self.warnings):
-            return box.decode(suite.run_standard_evaluation(box.encode(x), y, batch_size=len(x))[0])
+            return decode(suite.run_standard_evaluation(inputs, y, batch_size=len(x))[0])

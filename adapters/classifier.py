@@ -1,7 +1,7 @@
 """An ART ``PyTorchClassifier`` as a module that takes raw input, and its data generators as loaders."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from art_s2o.data.arrays import as_tensor
 from art_s2o.data.batches import Loader
-from art_s2o.network import Normalized, unwrap
+from art_s2o.network import Normalized, as_logits, fed, frozen, unwrap
 from art_s2o.threat import Bounds, as_floats
 
 Classifier = Any  # ART's PyTorchClassifier, which is slow to import and has no type information
@@ -23,7 +24,10 @@ def is_a(value: object, package: str, name: str) -> bool:
 
 
 class Defended(nn.Module):
-    """One of ART's PyTorch preprocessing defences before ``net``. ``apply_fit`` holds in train mode."""
+    """One of ART's defences before or after ``net``. ``apply_fit`` holds in train mode.
+
+    One that works on NumPy arrays passes gradients straight through, as ART's own estimate does.
+    """
 
     def __init__(self, net: nn.Module, defence: Any) -> None:
         super().__init__()
@@ -39,9 +43,22 @@ class Defended(nn.Module):
         return str(self.defence_settings)
 
     def forward(self, x: Tensor) -> object:
-        if self.defence.apply_fit if self.training else self.defence.apply_predict:
-            x = self.defence.forward(x.contiguous(), None)[0]
-        return self.net(x)
+        defence = self.defence
+        if not (defence.apply_fit if self.training else defence.apply_predict):
+            return self.net(x)
+        if is_a(defence, "art", "PreprocessorPyTorch"):
+            return self.net(defence.forward(x.contiguous(), None)[0])
+        if is_a(defence, "art", "Postprocessor"):  # ART applies these to predictions, and never in training
+            output = self.net(x)
+            return output if self.training else _on_arrays(defence, as_logits(output))
+        return self.net(_on_arrays(lambda array: defence(array)[0], x) + (x - x.detach()))
+
+
+def _on_arrays(function: Callable[[np.ndarray], np.ndarray], x: Tensor) -> Tensor:
+    result = function(x.detach().float().contiguous().cpu().numpy().copy())
+    if result.shape != x.shape:
+        raise ValueError(f"a defence turns an array of shape {tuple(x.shape)} into one of {result.shape}; remove it")
+    return as_tensor(result).to(x)
 
 
 def _normalized(net: nn.Module, operation: Any, shape: tuple[int, ...]) -> nn.Module:
@@ -54,22 +71,14 @@ def _normalized(net: nn.Module, operation: Any, shape: tuple[int, ...]) -> nn.Mo
 
 
 def classifier_module(classifier: Classifier) -> nn.Module:
-    """The classifier's own module, behind its preprocessing."""
-    if classifier.postprocessing_defences:
-        name = type(classifier.postprocessing_defences[0]).__name__
-        raise ValueError(f"the postprocessing defence {name} cannot be differentiated through; remove it")
+    """The classifier's own module, between its preprocessing and its postprocessing."""
     model = unwrap(classifier.model)
-    for operation in reversed(classifier.preprocessing_operations):
+    for operation in (*(classifier.postprocessing_defences or ()), *reversed(classifier.preprocessing_operations)):
         scales = any(is_a(operation, "art", f"StandardisationMeanStd{kind}") for kind in ("", "PyTorch"))
         if scales and operation.apply_fit and operation.apply_predict:
             wrapper = _normalized(model, operation, tuple(classifier.input_shape))
-        elif is_a(operation, "art", "PreprocessorPyTorch"):
-            wrapper = Defended(model, operation)
         else:
-            raise ValueError(
-                f"the defence {type(operation).__name__} works on NumPy arrays and cannot be differentiated through. "
-                "Use its PyTorch version, move it into the model's forward, or remove it"
-            )
+            wrapper = Defended(model, operation)
         if wrapper is not model:
             wrapper.training = model.training
             model = wrapper.to(classifier.device)
@@ -86,6 +95,14 @@ def move_classifier(classifier: Classifier, device: torch.device) -> None:
     for part in (classifier, *classifier.preprocessing_operations):
         if hasattr(part, "_device"):
             part._device = device
+
+
+def predict(classifier: Classifier, x: np.ndarray, **options: object) -> np.ndarray:
+    """ART's own, also for a model of another dtype, that changes its input, or that returns a dictionary."""
+    model = classifier._model
+    feeding = model.register_forward_pre_hook(lambda _, inputs: fed(model, *inputs))
+    with frozen(model), feeding, model.register_forward_hook(lambda _, __, outputs: [as_logits(outputs[-1]).float()]):
+        return classifier.predict(x, **options)
 
 
 def as_module(model: Model) -> nn.Module:

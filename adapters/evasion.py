@@ -11,7 +11,7 @@ from art.estimators.classification import PyTorchClassifier
 from art_s2o.adapters.classifier import as_module, bounds_of
 from art_s2o.attacks import PGD, Attack
 from art_s2o.data.arrays import as_labels, as_tensor
-from art_s2o.network import as_logits, frozen
+from art_s2o.network import frozen, logits_of
 from art_s2o.threat import Bounds, NormLike
 
 
@@ -59,6 +59,6 @@ class EvasionAttackS2O(EvasionAttack):
         for start in range(0, len(x), self.batch_size):
             batch = as_tensor(x[start : start + self.batch_size]).to(self.estimator.device, torch.float32)
             with frozen(model):
-                own = as_logits(model(batch)).argmax(1) if labels is None else labels[start : start + len(batch)]
+                own = logits_of(model, batch).argmax(1) if labels is None else labels[start : start + len(batch)]
             parts.append(self._run(model, batch, own).cpu())
         return torch.cat(parts).numpy()

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from art_s2o.network import Forward, as_logits, frozen
+from art_s2o.network import Forward, frozen, logits_of
 from art_s2o.support.randomness import resolve_seed, seeded
 from art_s2o.threat import ThreatModel
 
@@ -17,7 +17,7 @@ class Proxy(nn.Module):
 
     def __init__(self, model: Forward, device: torch.device, decode: Forward = lambda x: x) -> None:
         super().__init__()
-        self._logits = lambda x: as_logits(model(decode(x))).float()
+        self._logits = lambda x: logits_of(model, decode(x)).float()
         self.anchor = nn.Parameter(torch.empty(0, device=device), requires_grad=False)  # peers read the device off it
         self.eval()
 

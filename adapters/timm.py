@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from art_s2o.attacks import PGD
 from art_s2o.data.arrays import hard
-from art_s2o.network import as_logits, frozen, unwrap
+from art_s2o.network import frozen, logits_of, unwrap
 from art_s2o.s2o import S2ORegularizer
 from art_s2o.threat import as_floats
 
@@ -55,7 +55,7 @@ class S2OTask(ClassificationTask):
             return (normalized + (x - pixels) / std).to(normalized.dtype)
 
         with frozen(model):
-            return restore(self.attack.run(lambda x: as_logits(model(restore(x))), pixels, hard(target)))
+            return restore(self.attack.run(lambda x: logits_of(model, restore(x)), pixels, hard(target)))
 
     def forward(self, input: Tensor, target: Tensor) -> dict[str, Tensor]:
         if self.attack is not None:

@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 from torch import nn
 
 from art_s2o.adapters.attacks import adapt, declared
-from art_s2o.adapters.classifier import as_loader, as_module, bounds_of, move_classifier
+from art_s2o.adapters.classifier import as_loader, as_module, bounds_of, move_classifier, predict
 from art_s2o.data.arrays import as_inputs
 from art_s2o.data.batches import Batches, LoadedBatches, ShuffledBatches
 from art_s2o.data.samples import Samples, collect
-from art_s2o.network import as_logits, frozen, unwrap
+from art_s2o.network import unwrap
 from art_s2o.support import group, launch
 from art_s2o.threat import Bounds, NormLike, ThreatModel, find_norm, parse_radius, same_radius
 from art_s2o.training import Callback, Loop, Plugin
@@ -193,6 +193,4 @@ class AdversarialTrainerS2O(Trainer):
 
     def predict(self, x: ArrayLike, **kwargs: Any) -> np.ndarray:
         """The logits of ``x``, one row per sample: the classifier's ``predict``, on input converted as in ``fit``."""
-        model = self.classifier.model
-        with frozen(model), model.register_forward_hook(lambda _, __, output: as_logits(output)):
-            return self.classifier.predict(as_inputs(x, self.threat).cpu().numpy(), **kwargs)
+        return predict(self.classifier, as_inputs(x, self.threat).cpu().numpy(), **kwargs)

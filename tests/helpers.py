@@ -187,3 +187,31 @@ class Awkward(nn.Module):
     def forward(self, x):
         x = self.sub_model["norm"](self.sub_model["module"](x)).relu()
         return self.head(nn.functional.adaptive_avg_pool2d(x, 4).view(len(x), -1))
+
+
+def worst_margins(model, x, y, eps, norm):
+    """Per sample, the largest margin that any allowed point gives a linear model. In float64, with the box."""
+    weight, bias, x = model.weight.detach().double(), model.bias.detach().double(), x.double()[:, None]
+    slope, offset = weight[None] - weight[y][:, None], bias[None] - bias[y][:, None]
+    if norm == "Linf":
+        best = (x + eps * slope.sign()).clamp(0, 1)
+    else:
+        low, high = torch.zeros(*slope.shape[:2], 1).double(), torch.full((*slope.shape[:2], 1), 1e4).double()
+        for _ in range(40):
+            middle = (low + high) / 2
+            inside = ((x + middle * slope).clamp(0, 1) - x).norm(dim=2, keepdim=True) <= eps
+            low, high = torch.where(inside, middle, low), torch.where(inside, high, middle)
+        best = (x + low * slope).clamp(0, 1)
+    return ((best * slope).sum(2) + offset).scatter(1, y[:, None], -math.inf).amax(1)
+
+
+def linear_problem(classes, norm, uneven=False, count=200):
+    """Many inputs lie on the bounds, and eps is where half of the samples fall."""
+    model, x = nn.Linear(30, classes), (1.6 * torch.rand(count, 30) - 0.3).clamp(0, 1)
+    if uneven:  # a few classes have low logits that move very fast
+        model.weight.data[:10] *= 8
+        model.bias.data[:10] = -model.weight.data[:10].sum(1) / 2 - 4
+    y = model(x).argmax(1)
+    radii = torch.logspace(-2.5, -0.1 if norm == "Linf" else 0.3, 9).tolist()
+    eps = min(radii, key=lambda eps: abs((worst_margins(model, x[:30], y[:30], eps, norm) < 0).float().mean() - 0.5))
+    return model, x, y, eps

@@ -88,14 +88,14 @@ def descend(
 
 
 class Best:
-    """An observer that keeps, per sample, the point with the highest score."""
+    """An observer that keeps, per sample, the point with the highest score. NaN logits count as fooled."""
 
     def __init__(self, x: Tensor, score: Callable[[Tensor], Tensor]) -> None:
         self.x, self.score = x, score
         self.value = torch.full((len(x),), -torch.inf, device=x.device)
 
     def __call__(self, x: Tensor, logits: Tensor) -> None:
-        value = self.score(logits)
+        value = self.score(logits).masked_fill(logits.isnan().any(1), torch.inf)
         better = value > self.value
         self.x = torch.where(per_sample(better, x), x, self.x)
         self.value = torch.where(better, value, self.value)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from art_s2o.attacks.descent import Best, default_step, descend
 from art_s2o.attacks.losses import Loss, cross_entropy, margin
 from art_s2o.data.arrays import as_inputs, as_labels
-from art_s2o.network import Forward, as_logits, count_classes, frozen
+from art_s2o.network import Forward, count_classes, frozen, logits_of
 from art_s2o.support.randomness import resolve_seed, seeded
 from art_s2o.threat import Bounds, NormLike, ThreatModel, parse_radius
 
@@ -72,7 +72,7 @@ class PGD:
             x = as_inputs(x, self.threat).clone()
             self.threat.check(x)
             labels = as_labels(y, count_classes(model, x), len(x)).to(x.device)
-            return torch.empty_like(x).copy_(self.run(lambda x: as_logits(model(x)), x, labels))
+            return torch.empty_like(x).copy_(self.run(partial(logits_of, model), x, labels))
 
     def run(self, model: Forward, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """The attack alone, at ``scale`` times eps. The caller checks the input, freezes the model and seeds torch."""

@@ -14,6 +14,8 @@ from art_s2o.evaluation.verdict import predict, verify
 from art_s2o.network import Forward
 from art_s2o.threat import ThreatModel
 
+DRAWS_TO_CHOOSE = 32
+
 
 @dataclass
 class Tally:
@@ -30,6 +32,15 @@ class Tally:
 
 
 class Arena:
+    """A chunk of samples, and the worst that is known of each.
+
+    Attributes:
+        chances: Of a model whose answers are random, the share of draws that are right at each sample's worst point.
+        findings: Signs that the model hides its gradient.
+        doubts: Why the figure is unreliable, if it is.
+        guides: What :func:`art_s2o.evaluation.guides.guides_of` found.
+    """
+
     def __init__(self, subject: Subject, x: Tensor, y: Tensor, threat: ThreatModel, batch_size: int, seed: int) -> None:
         self.subject, self.x, self.y, self.threat, self.batch_size, self.seed = subject, x, y, threat, batch_size, seed
         self.clean_logits = torch.cat([subject.logits(part) for part in x.split(batch_size)])
@@ -38,8 +49,38 @@ class Arena:
         self.robust = self.correct.clone()
         self.adversarial = x.clone()
         self.tallies: dict[str, Tally] = {}
-        self.warnings: list[str] = []
+        self.warnings, self.findings, self.doubts = list[str](), list[str](), list[str]()
+        self.guides: dict[str, Forward] | None = None
+        self.chances: Tensor | None = None
         self._tally = Tally("", True)
+
+    def trial(self, indices: Tensor, eps: float | None = None) -> "Arena":
+        """Some of these samples in an arena of their own, perhaps at another radius."""
+        threat = self.threat if eps is None else self.threat.with_eps(eps)
+        trial = Arena(self.subject, self.x[indices], self.y[indices], threat, self.batch_size, self.seed)
+        trial.guides = self.guides
+        if self.chances is not None:
+            trial.take_as_random()
+        return trial
+
+    def chances_at(self, indices: Tensor, points: Tensor, draws: int) -> Tensor:
+        """The share of fresh draws on which each sample's point is classified correctly."""
+        rows = torch.arange(len(indices), device=indices.device).repeat(draws)
+        right = [
+            ~verify(self.subject.logits, self.threat, self.x[indices[part]], self.y[indices[part]], points[part]).fooled
+            for part in rows.split(self.batch_size)
+        ]
+        return torch.cat(right).reshape(draws, -1).float().mean(0)
+
+    def take_as_random(self) -> None:
+        """From now on a sample's verdict is that of most draws, and its worst point on average is kept."""
+        self.chances = self.chances_at(torch.arange(len(self.x), device=self.x.device), self.x, DRAWS_TO_CHOOSE)
+        self.correct = self.chances > 0.5
+        self.robust = self.correct.clone()
+
+    def open_samples(self) -> Tensor:
+        """Those on which an attack can still lower the figure."""
+        return self.survivors() if self.chances is None else self.chances.nonzero()[:, 0]
 
     def survivors(self) -> Tensor:
         return self.robust.nonzero()[:, 0]
@@ -75,15 +116,21 @@ class Arena:
         candidates = candidates.detach().to(x)
         allowed, predictions, fooled = verify(self.subject.logits, self.threat, x, self.y[indices], candidates)
         self._tally.rejected += int((~allowed).sum())
-        self._tally.broken += int(fooled.sum())
-        new = (fooled & self.robust[indices]).nonzero()[:, 0]
+        better = fooled & self.robust[indices]
+        if self.chances is not None:
+            chances = self.chances_at(indices, candidates, DRAWS_TO_CHOOSE)
+            lowest = self.chances.scatter_reduce(0, indices, chances.masked_fill(~allowed, 1), "amin")
+            fooled, better, self.chances = allowed & (chances <= 0.5), allowed & (chances == lowest[indices]), lowest
+        self._tally.broken += int((fooled & self.correct[indices]).sum())
+        new = better.nonzero()[:, 0]
         # A sample can come several times, once per target: keep one whole candidate.
         chosen = torch.full_like(self.y, -1).scatter_reduce(0, indices[new], new, "amax")
         samples = (chosen >= 0).nonzero()[:, 0]
         self.adversarial[samples], self.predictions[samples] = candidates[chosen[samples]], predictions[chosen[samples]]
-        self.robust[samples] = False
+        self.robust[indices[fooled]] = False
 
     def run(self, name: str, attack: Attack, *, survivors_only: bool, model: Forward | None = None) -> None:
         with self.stage(name, survivors_only):
-            for batch in self.batches((self.robust if survivors_only else self.correct).nonzero()[:, 0]):
+            everyone = self.chances is None and not survivors_only
+            for batch in self.batches(self.correct.nonzero()[:, 0] if everyone else self.open_samples()):
                 self.submit(batch, attack(model or self.subject.quick, self.x[batch], self.y[batch]))

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,11 +13,13 @@ from art_s2o.attacks.descent import input_gradient
 from art_s2o.attacks.losses import margin
 from art_s2o.evaluation.arena import Arena
 from art_s2o.evaluation.curve import trace_curve
+from art_s2o.evaluation.expectation import score_afresh
 from art_s2o.evaluation.fast import run_fast
 from art_s2o.evaluation.gallery import pick_examples
+from art_s2o.evaluation.masking import is_random
 from art_s2o.evaluation.subject import Subject
 from art_s2o.evaluation.suites import Suite
-from art_s2o.network import as_logits
+from art_s2o.network import logits_of
 from art_s2o.network.fingerprints import agree
 from art_s2o.support import hardware, store
 from art_s2o.support.randomness import seeded
@@ -43,22 +46,30 @@ def _attack_chunk(plan: Plan, x: Tensor, y: Tensor, offset: int, bar: tqdm) -> O
     arena = Arena(plan.subject, x, y, plan.threat, plan.batch_size, plan.seed)
     if arena.clean_logits.isnan().any():
         arena.warnings.append("the model returns NaN for some clean samples, which count as wrong")
+    if is_random(arena):
+        arena.take_as_random()
+        arena.warnings.append(
+            "the model's output is random, so accuracies are means over fresh draws; the attacks follow that mean"
+        )
     for number, stage in enumerate(plan.suite.stages if plan.threat.eps else []):
         with seeded(plan.seed, offset, number):
             stage(arena)
         bar.set_postfix(done=next(reversed(arena.tallies), ""), standing=f"{int(arena.robust.sum())}/{len(x)}")
     with seeded(plan.seed, offset):
-        curve = trace_curve(arena, plan.radii, run_fast in plan.suite.stages) if plan.radii else []
+        standing = trace_curve(arena, plan.radii, run_fast in plan.suite.stages) if plan.radii else {}
+        chances = None if arena.chances is None else score_afresh(arena).cpu()
     return {
         "offset": offset,
         "labels": y.cpu(),
         "correct": arena.correct.cpu(),
         "robust": arena.robust.cpu(),
+        "chances": chances,
+        "doubts": arena.doubts,
         "attack_settings": plan.suite.settings,
         "adversarial": arena.adversarial.cpu() if plan.keep_adversarial else None,
         "tallies": [asdict(tally) for tally in arena.tallies.values()],
         "warnings": arena.warnings,
-        "curve": curve,
+        "standing": {radius: int(stands.sum()) for radius, stands in standing.items()},
         "examples": pick_examples(arena, offset) if offset < _GALLERY_FROM else [],
         "seconds": time.perf_counter() - start,
     }
@@ -82,7 +93,7 @@ def _answers(plan: Plan, x: Tensor, y: Tensor) -> list[Tensor]:
     with seeded(0):
         clean = torch.cat([subject.logits(part) for part in x.split(plan.batch_size)]).gather(1, y[:, None])
         point = plan.threat.around(x[:few].cpu()).sample().to(x.device)
-        gradient, logits = input_gradient(lambda x: as_logits(subject.model(x)), margin, point, y[:few])
+        gradient, logits = input_gradient(partial(logits_of, subject.model), margin, point, y[:few])
     return [clean.cpu(), logits.cpu(), gradient.flatten(1).norm(dim=1).cpu()]
 
 

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from art_s2o.evaluation.arena import Arena
-from art_s2o.evaluation.fast import run_fast
-from art_s2o.threat import ThreatModel, parse_radius
+from art_s2o.evaluation.fast import search_all
+from art_s2o.evaluation.guides import guides_of
+from art_s2o.evaluation.margin_search import brief
+from art_s2o.threat import ThreatModel, parse_radius, per_sample
 
 _MULTIPLES = (0.25, 0.5, 0.75, 1.5, 2.0)
+_LADDER = brief(6, 3)
 
 
 def curve_radii(curve: bool | Sequence[float | str] | None, threat: ThreatModel) -> list[float]:
@@ -22,33 +26,37 @@ def curve_radii(curve: bool | Sequence[float | str] | None, threat: ThreatModel)
     return sorted({0.0, threat.eps, *radii})
 
 
-def _attack_at(arena: Arena, radius: float, indices: Tensor, examples: Tensor | None, scale: float = 1.0) -> Tensor:
-    """Which of ``indices`` stand at ``radius``. ``examples`` are shrunk by ``scale``, tried first and updated."""
-    if not len(indices):
-        return indices
-    trial = Arena(
-        arena.subject, arena.x[indices], arena.y[indices], arena.threat.with_eps(radius), arena.batch_size, arena.seed
-    )
-    if examples is not None:
-        for batch in trial.batches(trial.survivors()):
-            ball = trial.threat.around(trial.x[batch])
-            trial.submit(batch, ball.project(ball.centre.lerp(examples[indices[batch]], scale)))
-    run_fast(trial)
-    if examples is not None:
-        examples[indices] = trial.adversarial
-    return indices[trial.robust]
+def _attack_at(arena: Arena, radius: float, indices: Tensor, seeds: Tensor | None = None) -> Arena:
+    """``seeds`` are examples from a larger radius, which are shrunk and tried first."""
+    trial = arena.trial(indices, radius)
+    for batch in () if seeds is None else trial.batches(trial.survivors()):
+        assert seeds is not None
+        ball, delta = trial.threat.around(trial.x[batch]), seeds[indices[batch]] - trial.x[batch]
+        shrink = per_sample(radius / ball.norm.length(delta).clamp_min(radius), delta)
+        trial.submit(batch, ball.project(ball.centre + shrink * delta))
+    search_all(trial, _LADDER)
+    return trial
 
 
-def trace_curve(arena: Arena, radii: Sequence[float], searched: bool) -> list[int]:
-    """How many samples stand at each radius under the ``fast`` suite. ``searched``: it has run at eps already."""
-    eps = arena.threat.eps
-    standing = arena.survivors() if searched or eps == 0 else _attack_at(arena, eps, arena.survivors(), None)
-    counts = {eps: len(standing), 0.0: int(arena.correct.sum())}
-    fallen, examples, larger = arena.correct.index_fill(0, standing, False), arena.adversarial.clone(), eps
-    for radius in sorted((radius for radius in radii if 0 < radius < eps), reverse=True):
-        fallen[_attack_at(arena, radius, fallen.nonzero()[:, 0], examples, radius / larger)] = False
-        counts[radius], larger = counts[0.0] - int(fallen.sum()), radius
-    for radius in (radius for radius in radii if radius > eps):
-        standing = _attack_at(arena, radius, standing, None)
-        counts[radius] = len(standing)
-    return [counts[radius] for radius in radii]
+def trace_curve(arena: Arena, radii: Sequence[float], searched: bool) -> dict[float, Tensor]:
+    """Which samples stand at each radius but 0 and eps. What is found at a smaller one counts for the arena too.
+
+    Args:
+        searched: The ``fast`` suite has run at eps, so its survivors need no shorter search at less.
+    """
+    eps, standing, seeds = arena.threat.eps, dict[float, Tensor](), arena.adversarial.clone()
+    with arena.stage("curve"):
+        guides_of(arena)
+        left = (arena.correct & ~arena.robust if searched else arena.correct).nonzero()[:, 0]
+        for radius in sorted((radius for radius in radii if 0 < radius < eps), reverse=True):
+            if len(left):
+                trial = _attack_at(arena, radius, left, seeds)
+                seeds[left], left = trial.adversarial, left[~trial.robust]
+            for batch in arena.batches(left[arena.robust[left]]):
+                arena.submit(batch, seeds[batch])
+            standing[radius] = arena.correct.index_fill(0, left, False)
+        left = arena.survivors()
+        for radius in (radius for radius in radii if radius > eps):
+            left = left[_attack_at(arena, radius, left).robust] if len(left) else left
+            standing[radius] = torch.zeros_like(arena.robust).index_fill(0, left, True)
+    return standing

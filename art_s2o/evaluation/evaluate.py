@@ -33,6 +33,7 @@ from art_s2o.support.randomness import seeded
 from art_s2o.support.versions import package_versions
 from art_s2o.threat import Bounds, NormLike, ThreatModel
 
+_STATE_VERSION = 2  # chunks that another search saved are done again
 _CHUNK_SAMPLES = 1000
 _CHUNK_VALUES = 2**24
 
@@ -110,7 +111,7 @@ def evaluate(
             weights_fingerprint=fingerprint(subject.model),
             code_fingerprint=code_fingerprint(subject.model, shape, threat.bounds),
         )
-        key = json.dumps([dict(setup), plan.radii, keep_adversarial, package_versions()])
+        key = json.dumps([_STATE_VERSION, dict(setup), plan.radii, keep_adversarial, package_versions()])
         setup.witness = witness(subject.model, shape, threat.bounds)
         hidden = True if group.rank else (None if not slow else False) if progress is None else not progress
         outcomes, data, offset = [], DataFingerprint(), 0
@@ -160,17 +161,31 @@ def _add_up(outcomes: Sequence[Outcome], plan: Plan, setup: Setup, names: list[s
         warnings.append(
             "Square broke samples that the gradient attacks left, a sign of masked gradients; run the fast suite too"
         )
-    standing = np.sum([outcome["curve"] for outcome in outcomes], axis=0)
-    return Report(
+    reasons = list(chain.from_iterable(outcome["doubts"] for outcome in outcomes))
+    warnings[:0] = [f"the robust accuracy is unreliable: {reason}" for reason in reasons]
+    report = Report(
         labels=joined("labels"),
         correct=joined("correct"),
         robust=joined("robust"),
         adversarial=joined("adversarial") if plan.keep_adversarial else None,
         class_names=names,
         attacks=list(tallies.values()),
-        curve=[(radius, float(total) / count) for radius, total in zip(plan.radii, standing, strict=True)],
+        curve=[],
+        unreliable=bool(reasons),
         warnings=list(dict.fromkeys(warnings)),
         examples=list(chain.from_iterable(outcome["examples"] for outcome in outcomes))[:GALLERY_SIZE],
         seconds=sum(outcome["seconds"] for outcome in outcomes),
         setup=setup,
     )
+    if any(outcome["chances"] is not None for outcome in outcomes):
+        parts = [
+            torch.stack([o["correct"], o["robust"]], 1) if o["chances"] is None else o["chances"] for o in outcomes
+        ]
+        clean, robust = torch.cat(parts).double().mean(0).tolist()
+        report.expected = clean, min(clean, robust)
+    known = {plan.threat.eps: report.robust_accuracy, 0.0: report.clean_accuracy}
+    for radius in plan.radii:  # a random model's other points are by most draws, which may lie on the wrong side
+        found = known[radius] if radius in known else sum(outcome["standing"][radius] for outcome in outcomes) / count
+        found = max(found, report.robust_accuracy) if radius < plan.threat.eps else found
+        report.curve.append((radius, min([found, *(accuracy for _, accuracy in report.curve)])))
+    return report

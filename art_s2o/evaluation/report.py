@@ -20,7 +20,7 @@ _Z = 1.959964
 _MOST_CLASSES_PRINTED = 20
 
 
-def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+def wilson_interval(successes: float, count: int) -> tuple[float, float]:
     """The 95% interval for a share. It covers the choice of samples, not the attacks that were not run."""
     centre = (successes + _Z**2 / 2) / (count + _Z**2)
     half = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4) / (count + _Z**2)
@@ -98,6 +98,9 @@ class Report(Record):
         curve: Pairs of a radius and the accuracy there.
         warnings: Reasons to doubt the figures.
         setup: What is needed to repeat the evaluation, by attribute or by key.
+        unreliable: The checks show that the attacks did not work, so the robust accuracy may be far too high.
+        expected: Of a model whose answers are random: the clean and the robust accuracy, in the mean of fresh draws.
+            ``correct`` and ``robust`` then are the verdicts of most draws.
         between_members: From ``evaluate_ensemble``: the transfer between an ensemble's members.
         black_box: Likewise, from separately trained models. Neither table enters the robust accuracy.
     """
@@ -115,6 +118,8 @@ class Report(Record):
     seconds: float
     setup: Setup
     adversarial: Annotated[Any, Field(exclude=True)] = None
+    unreliable: Annotated[bool, Field(exclude_if=lambda value: not value)] = False
+    expected: Annotated[tuple[float, float] | None, Field(exclude_if=lambda value: not value)] = None
     between_members: _Table = None
     black_box: _Table = None
 
@@ -128,23 +133,23 @@ class Report(Record):
     @property
     def clean_accuracy(self) -> float:
         """The share of the samples that the model gets right."""
-        return int(self.correct.sum()) / self.samples
+        return self.expected[0] if self.expected else int(self.correct.sum()) / self.samples
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def robust_accuracy(self) -> float:
         """The share that it gets right both clean and under every attack."""
-        return int(self.robust.sum()) / self.samples
+        return self.expected[1] if self.expected else int(self.robust.sum()) / self.samples
 
     @property
     def clean_interval(self) -> tuple[float, float]:
         """Wilson's 95% interval for the clean accuracy."""
-        return wilson_interval(int(self.correct.sum()), self.samples)
+        return wilson_interval(self.clean_accuracy * self.samples, self.samples)
 
     @property
     def robust_interval(self) -> tuple[float, float]:
         """Likewise for the robust accuracy. It covers the choice of samples, not attacks that were never run."""
-        return wilson_interval(int(self.robust.sum()), self.samples)
+        return wilson_interval(self.robust_accuracy * self.samples, self.samples)
 
     @property
     def standard(self) -> bool:
@@ -237,14 +242,15 @@ class Report(Record):
                 ("robust", self.robust_accuracy, self.robust_interval),
             )
         ]
-        parts = [f"{self.samples:,} samples, {self.threat}, suite: {self.suite}", tables.render(headline)]
+        verdict = ", verdict: unreliable" if self.unreliable else ""
+        parts = [f"{self.samples:,} samples, {self.threat}, suite: {self.suite}{verdict}", tables.render(headline)]
         parts += [f"Warning: {warning}." for warning in self.warnings]
         parts.append(tables.render(self.attack_rows()))
         if len(self.classes) <= _MOST_CLASSES_PRINTED:
             parts.append(tables.render(self.class_rows()))
         if self.curve:
             points = [[format_radius(radius), f"{accuracy:.1%}"] for radius, accuracy in self.curve]
-            parts.append(tables.render([["eps", "accuracy (fast)"], *points]))
+            parts.append(tables.render([["eps", "accuracy"], *points]))
         if self.between_members:
             parts.append(f"Between the members. {self.between_members}")
         if self.black_box:
@@ -261,7 +267,8 @@ class Report(Record):
         return "\n\n".join(parts)
 
     def __repr__(self) -> str:
-        return f"Report(clean={self.clean_accuracy:.4f}, robust={self.robust_accuracy:.4f}, suite={self.suite!r})"
+        figures = f"clean={self.clean_accuracy:.4f}, robust={self.robust_accuracy:.4f}"
+        return f"Report({figures}, suite={self.suite!r}{', unreliable' * self.unreliable})"
 
     def save_html(self, path: store.StrPath, title: str = "Robustness report") -> None:
         """Write one page that needs no other file and no network."""

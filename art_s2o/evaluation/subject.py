@@ -1,4 +1,4 @@
-"""The model under evaluation: frozen, in float32, with a quick path for attacks and a count of their passes."""
+"""The model under evaluation: frozen, with a quick path for attacks and a count of their passes."""
 
 import copy
 from collections.abc import Iterator
@@ -53,15 +53,15 @@ class Subject:
 
 
 @contextmanager
-def examined(model: Model, device: DeviceLike, prepare: bool = True) -> Iterator[Subject]:
-    """The model itself where it is in float32 on ``device``; else a copy that is."""
+def examined(model: Model, device: DeviceLike, prepare: bool = True, float32: bool = False) -> Iterator[Subject]:
+    """The model itself where it is on ``device``, and in ``float32`` if that is asked for; else a copy that is."""
     with torch.inference_mode(False):
         module = as_module(model)
         place = device_of(module) if device is None else hardware.choose_device(device)
         hardware.use(place)
-        tensors = [*module.parameters(), *module.buffers()]
-        cast = any(t.is_floating_point() and t.dtype != torch.float32 for t in tensors)
+        tensors, float32 = [*module.parameters(), *module.buffers()], float32 or not hardware.describe(place).float64
+        cast = float32 and any(t.is_floating_point() and t.dtype != torch.float32 for t in tensors)
         if cast or any(t.device != place or t.is_inference() for t in tensors):
-            module = copy.deepcopy(module).to(place, torch.float32)
+            module = copy.deepcopy(module).to(place, torch.float32 if cast else None)
         with frozen(module), hardware.exact_float32(place):
             yield Subject(module, place, prepare)

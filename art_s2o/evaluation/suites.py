@@ -13,8 +13,8 @@ from art_s2o.adapters import autoattack
 from art_s2o.adapters.attacks import adapt, declared, from_art, from_torchattacks, recorded, settings_of
 from art_s2o.adapters.guard import Proxy
 from art_s2o.attacks import BIM, FGSM, MIFGSM, PGD, Attack, MarginPGD
-from art_s2o.evaluation import masking
 from art_s2o.evaluation.arena import Arena
+from art_s2o.evaluation.audit import audit
 from art_s2o.evaluation.fast import run_fast
 from art_s2o.network import Forward
 from art_s2o.support.store import State
@@ -99,17 +99,6 @@ def _run(name: str, attack: Attack, survivors_only: bool, arena: Arena) -> None:
         attack.warnings.clear()
 
 
-def _warn_of_masking(arena: Arena) -> None:
-    findings = (
-        masking.probabilities(arena),
-        masking.randomness(arena),
-        masking.zero_gradients(arena, arena.subject.quick),
-    )
-    arena.warnings += [
-        f"{finding}, so this figure may be too high; the fast suite copes" for finding in findings if finding
-    ]
-
-
 def create_suite(
     specs: Sequence[object], threat: ThreatModel, num_classes: int, shape: tuple[int, ...], seed: int
 ) -> Suite:
@@ -145,7 +134,7 @@ def create_suite(
         ):
             suite.warnings.append(f"{name} was built for eps={own.eps:g} and norm {own.norm}, and not for {threat}")
     if run_fast not in suite.stages:
-        suite.stages.append(_warn_of_masking)
+        suite.stages.append(audit)
     suite.name = " + ".join(map(str, names))
     return suite
 

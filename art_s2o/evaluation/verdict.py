@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from art_s2o.network import Forward, as_logits
+from art_s2o.network import Forward, logits_of
 from art_s2o.support import hardware
 from art_s2o.threat import ThreatModel
 
@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
 def own_logits(model: Forward, x: Tensor) -> Tensor:
     """The user's own model in exact float32, on a plain copy of ``x``."""
     with torch.no_grad(), hardware.exact_float32(x.device):
-        return as_logits(model(x.clone(memory_format=torch.contiguous_format))).float()
+        return logits_of(model, x.contiguous()).float()
 
 
 def predict(logits: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from art_s2o.adapters.classifier import Classifier, Defended, as_module, is_a
 from art_s2o.models import Origin
-from art_s2o.network import Ensemble, as_logits, count_classes, split_normalization
+from art_s2o.network import Ensemble, count_classes, logits_of, split_normalization
 from art_s2o.support.randomness import seeded
 from art_s2o.threat import Bounds
 
@@ -82,7 +82,7 @@ class Original:
 
     def logits(self, x: Tensor) -> Tensor:
         """Of input in [0, 1]."""
-        return as_logits(self.model(self._own_units(x)))
+        return logits_of(self.model, self._own_units(x))
 
     @property
     def num_classes(self) -> int:

@@ -1,4 +1,3 @@
-from .ensemble import mean_logits as mean_logits
 from .ensemble import members_of as members_of
 from .fingerprints import fingerprint as fingerprint
 from .intercept import Call as Call
@@ -16,5 +15,7 @@ from .weights import load_weights as load_weights
 from .wrappers import Forward as Forward
 from .wrappers import as_logits as as_logits
 from .wrappers import count_classes as count_classes
+from .wrappers import fed as fed
+from .wrappers import logits_of as logits_of
 from .wrappers import split_normalization as split_normalization
 from .wrappers import unwrap as unwrap

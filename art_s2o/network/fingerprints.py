@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from art_s2o.network.intercept import Call, Intercept
 from art_s2o.network.modes import device_of, frozen
-from art_s2o.network.wrappers import as_logits, split_normalization
+from art_s2o.network.wrappers import fed, logits_of, split_normalization
 from art_s2o.support.randomness import seeded
 from art_s2o.threat import Bounds
 
@@ -78,7 +78,8 @@ def code_fingerprint(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> 
     """
     settings, x = [(type(module), _constants(module)) for module in model.modules()], _noise(model, shape, bounds)
     with frozen(model), seeded(0), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        model(x.clone())  # which fills any caches
+        model(fed(model, x))  # which fills any caches
+        x = fed(model, x)
         with _Steps() as taken:
             model(x)
     return hashlib.sha256(spelled_out([taken.steps, settings], 8).encode()).hexdigest()
@@ -87,7 +88,7 @@ def code_fingerprint(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> 
 def witness(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> list[list[float]]:
     """Some logits on two fixed samples of noise. Code can change where weights do not."""
     with frozen(model), seeded(0), torch.no_grad():
-        logits = as_logits(model(_noise(model, shape, bounds)))
+        logits = logits_of(model, _noise(model, shape, bounds))
     return logits[:, :_WITNESSED_CLASSES].float().nan_to_num(0, 0, 0).tolist()
 
 

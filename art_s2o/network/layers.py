@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from art_s2o.network.portable import Ensemble
 from art_s2o.network.taps import inputs_of
-from art_s2o.network.wrappers import split_normalization
+from art_s2o.network.wrappers import fed, split_normalization
 
 Layer = nn.Linear | nn.Conv2d
 
@@ -60,7 +60,7 @@ def layer_inputs(model: nn.Module, x: Tensor) -> dict[str, tuple[Layer, torch.Si
     """The weight layers that a forward pass calls, in order, with their inputs' shapes. It needs eval mode."""
     layers = weight_layers(split_normalization(model)[0])
     with inputs_of(layers) as calls:
-        model(x[:2])
+        model(fed(model, x[:2]))
     return {name: (layers[name], inputs.shape[1:]) for name, inputs in calls}
 
 

@@ -35,7 +35,7 @@ class Normalized(nn.Module):
             raise ValueError(f"std must be above zero, not {std!r}")
 
     def forward(self, x: Tensor) -> object:
-        return self.net((x - self.mean) / self.std)
+        return self.net(((x - self.mean) / self.std).to(x.dtype))
 
 
 class Ensemble(nn.Module):

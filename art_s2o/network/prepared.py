@@ -1,5 +1,6 @@
 """A quicker way to run a frozen model: channels-last input, and BatchNorm folded into the layer before it."""
 
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from art_s2o.network.modes import supernets
 from art_s2o.network.rounded import Rounded
-from art_s2o.network.wrappers import Forward, as_logits, twin
+from art_s2o.network.wrappers import Forward, as_logits, fed, logits_of, twin
 from art_s2o.support import hardware
 from art_s2o.support.randomness import seeded
 
@@ -176,7 +177,7 @@ class Prepared:
             return f"the model fails with it: {first_line(error)}"
         if [part.shape for part in response] != [part.shape for part in plain]:
             return "it changes the model's output"
-        if not (response[0] - plain[0]).norm() <= (2e-3 if self._exact else 5e-2) * plain[0].norm():
+        if not (response[0] - plain[0]).float().norm() <= (2e-3 if self._exact else 5e-2) * plain[0].float().norm():
             return "it changes the logits"
         for ours, theirs in zip(response[1:], plain[1:], strict=True):
             # A ReLU that rounding tips over moves the gradient far more than it moves the logits.
@@ -193,7 +194,7 @@ class Prepared:
         self.refresh()
         with seeded(0):
             example = example[:2].contiguous()
-            return not (self._folded and self._objection(example, _response(lambda x: as_logits(model(x)), example)))
+            return not (self._folded and self._objection(example, _response(partial(logits_of, model), example)))
 
     @property
     def folds(self) -> int:
@@ -208,4 +209,4 @@ class Prepared:
         return x.to(memory_format=torch.channels_last) if self.channels_last else x.contiguous()
 
     def __call__(self, x: Tensor) -> Tensor:
-        return as_logits(self._module(self.arrange(x)))
+        return as_logits(self._module(fed(self._model, self.arrange(x))))

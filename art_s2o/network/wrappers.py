@@ -58,12 +58,22 @@ def as_logits(output: object) -> Tensor:
     return logits
 
 
+def fed(model: Forward, x: Tensor) -> Tensor:
+    """A copy of ``x``, since a model may change its input in place, in the dtype of the model's weights."""
+    weights = model.parameters() if isinstance(model, nn.Module) else ()
+    return x.to(next((weight.dtype for weight in weights if weight.is_floating_point()), x.dtype), copy=True)
+
+
+def logits_of(model: Forward, x: Tensor) -> Tensor:
+    return as_logits(model(fed(model, x)))
+
+
 @torch.no_grad()
 def count_classes(model: Forward, x: Tensor) -> int:
     """Run the model, which must be in eval mode, on a few samples and check that it gives one row of logits each."""
     x = x[:3].contiguous()
     try:
-        logits = as_logits(model(x))
+        logits = logits_of(model, x)
     except (RuntimeError, AssertionError) as error:
         if hardware.out_of_memory(error):
             raise

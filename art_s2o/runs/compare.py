@@ -69,7 +69,9 @@ def _run_rows(folders: Sequence[Path], weights: str, dataset: str | None, eps: s
             name,
             setup.norm,
             setup.eps,
-            report.suite + (f", {report.overlap} samples seen in training" if report.overlap else ""),
+            report.suite
+            + ", unreliable" * report.unreliable
+            + (f", {report.overlap} samples seen in training" if report.overlap else ""),
             report.samples,
             data_fingerprint=setup.data_fingerprint,
             finished=run.finished,

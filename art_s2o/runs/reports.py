@@ -53,7 +53,7 @@ class Reports:
 
         def merit(report: Report) -> tuple[float, ...]:
             strong = report.standard or "fast" in report.setup.suite.split(" + ")
-            return strong, report.samples, report.standard, -report.robust_accuracy
+            return strong, not report.unreliable, report.samples, report.standard, -report.robust_accuracy
 
         fitting = (report for report in sorted(self.all, key=merit, reverse=True) if report.setup.is_at(threat))
         return next((report for report in fitting if self._is_on_test_set(report, dataset or self._run.dataset)), None)

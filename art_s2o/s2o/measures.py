@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from art_s2o.network import fed
 from art_s2o.network.taps import inputs_of
 from art_s2o.s2o.laplace import damped, diagonal, input_rows
 from art_s2o.s2o.products import MeanProduct, gram
@@ -89,7 +90,7 @@ def input_factors(model: nn.Module, layers: Mapping[str, nn.Module], batches: It
     means: dict[str, MeanProduct] = defaultdict(MeanProduct)
     with inputs_of(layers) as calls:
         for x in batches:
-            model(x)
+            model(fed(model, x))
             for name, inputs in calls:
                 means[name].add(input_rows(layers[name], inputs, most=None))
             calls.clear()

@@ -38,7 +38,7 @@ class SpectralClipping(Tracker):
         with torch.enable_grad():
             values = linear_part(iteration.layer, iteration.vectors).flatten(1).norm(dim=1)
             excess = (values - self.limit).relu().square().sum()
-            (slope,) = torch.autograd.grad(excess / 2, weight)
+            slope = torch.autograd.grad(excess / 2, weight)[0].to(excess.dtype)
         with torch.no_grad():
             weight -= slope * (excess / slope.square().sum().clamp_min(1e-30))
 

@@ -17,9 +17,9 @@ _ALIGNING_STEPS = 12
 def linear_part(layer: nn.Module, x: Tensor) -> Tensor:
     """The layer without its bias, with its stride, padding, dilation and groups."""
     if isinstance(layer, nn.Linear):
-        return functional.linear(x, layer.weight)
+        return functional.linear(x, layer.weight.to(x.dtype))
     if type(layer) is nn.Conv2d:
-        return layer._conv_forward(x, layer.weight, None)
+        return layer._conv_forward(x, layer.weight.to(x.dtype), None)
     output = type(layer).forward(layer, x)
     return output if layer.bias is None else output - layer.bias[:, None, None]  # type: ignore[index]
 
@@ -40,7 +40,8 @@ class PowerIteration:
     def __init__(self, layer: nn.Linear | nn.Conv2d, input_shape: Sequence[int], k: int = 1) -> None:
         self.layer = layer
         shape = (layer.in_features,) if isinstance(layer, nn.Linear) else tuple(input_shape)
-        vectors = torch.randn(k, *shape, generator=torch.Generator().manual_seed(0)).to(layer.weight)
+        vectors = torch.randn(k, *shape, generator=torch.Generator().manual_seed(0))
+        vectors = vectors.to(layer.weight.device, torch.promote_types(layer.weight.dtype, torch.float32))
         with torch.no_grad():
             self.vectors = self._orthonormal(vectors[: linear_part(layer, vectors[:1]).numel()])
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_s2o.network import as_logits
+from art_s2o.network import logits_of
 from art_s2o.s2o.products import gram
 from art_s2o.support import hardware
 
@@ -40,7 +40,7 @@ def output_factors(model: nn.Module, layers: Mapping[str, nn.Module], batches: I
     count = 0
     try:
         for x in batches:
-            logits, count = as_logits(model(x)), count + len(x)
+            logits, count = logits_of(model, x), count + len(x)
             for root in _roots(logits):
                 slopes = torch.autograd.grad(
                     logits, [out for _, out in outputs], root, retain_graph=True, materialize_grads=True

@@ -16,7 +16,7 @@ from art_s2o.attacks.descent import input_gradient
 from art_s2o.data.arrays import as_inputs, as_labels
 from art_s2o.data.samples import Data, collect
 from art_s2o.evaluation.subject import Subject, examined
-from art_s2o.network import as_logits, fingerprint, split_normalization
+from art_s2o.network import as_logits, fed, fingerprint, split_normalization
 from art_s2o.network.layers import Layer, called_layers, named_layers
 from art_s2o.s2o import measures
 from art_s2o.s2o.laplace import MAX_FEATURES
@@ -87,7 +87,9 @@ def _chain(model: nn.Module, group: Layers, x: Tensor, y: Tensor, steps: int, th
         moved = {
             keys[id(w)]: w.add(u.reshape(w.shape), alpha=s) for w, u, s in zip(weights, shifts, scales, strict=True)
         }
-        return functional.cross_entropy(as_logits(torch.func.functional_call(model, moved, x[rows])), y[rows])
+        return functional.cross_entropy(
+            as_logits(torch.func.functional_call(model, moved, fed(model, x[rows]))), y[rows]
+        )
 
     def gradient(shifts: sampling.Shifts, rows: Tensor) -> tuple[Tensor, ...]:
         leaves = [shift.detach().requires_grad_() for shift in shifts]
@@ -186,7 +188,7 @@ def weight_statistics(
         raise ValueError("samples, batch_size, epochs, threshold, margin and wrm_penalty must be above zero")
     threat = ThreatModel(eps, norm, bounds_of(model, bounds))
     attack = PGD(**threat.arguments, steps=steps, seed=seed)
-    with seeded(seed), examined(model, device) as subject:
+    with seeded(seed), examined(model, device, float32=True) as subject:
         data = collect(x if y is None else (x, y), None, samples).spaced(samples)
         clean = [as_inputs(part, threat, subject.device).clone() for part, _ in data.blocks(batch_size)]
         for part in clean:

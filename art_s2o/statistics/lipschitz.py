@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from art_s2o.network import Call, Intercept, as_logits
+from art_s2o.network import Call, Intercept, as_logits, fed
 from art_s2o.network.layers import Layer
 from art_s2o.spectral import PowerIteration
 
@@ -93,7 +93,7 @@ class _Follow(Intercept):
 
 def growth(model: nn.Module, layers: Mapping[str, Layer], x: Tensor) -> Growth:
     """Bounds multiply along a path and add where paths join, so a residual block gives 1 + its branch."""
-    x = x[:1].clone()
+    x = fed(model, x[:1])
     with torch.no_grad(), _Follow(x, layers) as follow:
         logits = as_logits(model(x))
     if id(logits) not in follow.bounds or not all(follow.norms.values()):

@@ -82,9 +82,9 @@ class ThreatModel:
             self._placed[device] = self.low.to(device), self.high.to(device)
         return self._placed[device]
 
-    def around(self, x: Tensor, scale: float = 1.0) -> Ball:
+    def around(self, x: Tensor, scale: float | Tensor = 1.0) -> Ball:
         """The ball of radius ``scale * eps`` around each sample of ``x``."""
-        radius = x.new_full((), self.eps * scale)
+        radius = self.eps * scale if isinstance(scale, Tensor) else x.new_full((), self.eps * scale)
         return Ball(x, radius, *self.norm.box(x, radius, *self.bounds_on(x.device)), self.norm)
 
     def allows(self, x: Tensor, candidate: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from art_s2o.attacks.descent import input_gradient
 from art_s2o.attacks.losses import margin
 from art_s2o.data.arrays import hard, soft
 from art_s2o.data.batches import Shard
-from art_s2o.network import as_logits, autocast, count_classes, device_of, frozen
+from art_s2o.network import autocast, count_classes, device_of, frozen, logits_of
 from art_s2o.network.modes import frozen_but_for_batch_statistics
 from art_s2o.network.prepared import CHANNELS_LAST
 from art_s2o.support import hardware
@@ -30,7 +30,7 @@ from art_s2o.training.shortcuts.survey import Survey
 
 
 def _logits(model: nn.Module, x: Tensor) -> Tensor:
-    return as_logits(model(x)).float()
+    return logits_of(model, x).float()
 
 
 class Learner:

@@ -6,11 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from art_s2o.attacks import PGD, MarginPGD
 from art_s2o.data.arrays import as_inputs, hard
 from art_s2o.data.samples import Samples
-from art_s2o.evaluation.verdict import own_logits, verify
-from art_s2o.network import Prepared, device_of, frozen
+from art_s2o.evaluation.arena import Arena
+from art_s2o.evaluation.fast import search_all
+from art_s2o.evaluation.margin_search import brief
+from art_s2o.evaluation.subject import examined
+from art_s2o.network import device_of, frozen
 from art_s2o.network.layers import called_layers
 from art_s2o.s2o.measures import input_factors, measure
 from art_s2o.support import hardware
@@ -21,6 +23,7 @@ from art_s2o.training.loop import Callback, Epoch, Loop
 from art_s2o.training.settings import ValidationSettings
 
 ROBUST, CLEAN = "validation_robust_accuracy", "validation_clean_accuracy"
+_BLOCK = 500
 _MEASURED_SAMPLES = 4096
 _MEASURED_WIDTH = 2048
 
@@ -28,37 +31,29 @@ _MEASURED_WIDTH = 2048
 def accuracies(
     model: nn.Module, samples: Samples, threat: ThreatModel, steps: int, batch_size: int, group: Group = ALONE
 ) -> tuple[float, float]:
-    """Clean accuracy, and the worst case of PGD on the margin and on cross-entropy.
+    """Clean accuracy, and robust accuracy under ``fast``'s search with the passes of about two runs of ``steps``.
 
     The starts are the same at every call, so that epochs differ by their weights alone.
     """
-    attacks = [kind(**threat.arguments, steps=steps, seed=0) for kind in (MarginPGD, PGD)]
-    device, judge = device_of(model), partial(verify, partial(own_logits, model), threat)
-    counts, prepared = torch.zeros(2, device=device), None
+    ladder, counts = brief(max(1, steps // 2), 2, 3 * steps + 10), torch.zeros(2, device=device_of(model))
 
-    def count(prepared: Prepared, x: Tensor, y: Tensor) -> Tensor:
-        clean = standing = ~judge(x, y, x).fooled
-        for attack in attacks:
-            x, y = prepared.arrange(x[standing]), y[standing]
-            standing = ~judge(x, y, attack.run(prepared, x, y)).fooled if len(x) else standing[:0]
-        return torch.stack([clean.sum(), standing.sum()])
-
-    def within_memory(prepared: Prepared, x: Tensor, y: Tensor) -> Tensor:
+    def count(x: Tensor, y: Tensor, size: int) -> Tensor:
         """Float32 may not fit where training in bfloat16, or on smaller batches, did."""
         try:
-            return count(prepared, x, y)
+            arena = Arena(subject, x, y, threat, size, 0)
+            search_all(arena, ladder)
+            return torch.stack([arena.correct.sum(), arena.robust.sum()])
         except (RuntimeError, MemoryError) as error:
-            if not hardware.out_of_memory(error) or len(x) == 1:
+            if not hardware.out_of_memory(error) or size == 1:
                 raise
-        return torch.stack(list(map(partial(within_memory, prepared), x.chunk(2), y.chunk(2)))).sum(0)
+        return count(x, y, size // 2)
 
-    with frozen(model):
-        for index, (x, target) in enumerate(samples.blocks(batch_size)):
+    with examined(model, None) as subject:
+        for index, (x, target) in enumerate(samples.blocks(_BLOCK)):
             if index % group.size == group.rank:
-                x, y = as_inputs(x, threat, device), hard(target).to(device)
-                prepared = prepared or Prepared(model, x)
                 with seeded(index):
-                    counts += within_memory(prepared, x, y)
+                    subject.meet(x := as_inputs(x, threat, subject.device))
+                    counts += count(x, hard(target).to(subject.device), batch_size)
     group.add_up([counts])
     clean, robust = counts.tolist()
     return clean / len(samples), robust / len(samples)

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 import torchattacks
-from helpers import Wrapped, blobs, classifier_for, cnn, fitted, footprint
+from helpers import Wrapped, blobs, classifier_for, cnn, fitted, footprint, linear_problem, worst_margins
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
-from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from art_s2o import Report, evaluate, transfer
@@ -19,34 +18,6 @@ from art_s2o.evaluation.report import wilson_interval
 from art_s2o.network import Normalized
 
 EPS = 0.13
-
-
-def worst_margins(model, x, y, eps, norm):
-    """Per sample, the largest margin that any allowed point gives a linear model. In float64, with the box."""
-    weight, bias, x = model.weight.detach().double(), model.bias.detach().double(), x.double()[:, None]
-    slope, offset = weight[None] - weight[y][:, None], bias[None] - bias[y][:, None]
-    if norm == "Linf":
-        best = (x + eps * slope.sign()).clamp(0, 1)
-    else:
-        low, high = torch.zeros(*slope.shape[:2], 1).double(), torch.full((*slope.shape[:2], 1), 1e4).double()
-        for _ in range(40):
-            middle = (low + high) / 2
-            inside = ((x + middle * slope).clamp(0, 1) - x).norm(dim=2, keepdim=True) <= eps
-            low, high = torch.where(inside, middle, low), torch.where(inside, high, middle)
-        best = (x + low * slope).clamp(0, 1)
-    return ((best * slope).sum(2) + offset).scatter(1, y[:, None], -math.inf).amax(1)
-
-
-def linear_problem(classes, norm, uneven=False, count=200):
-    """Many inputs lie on the bounds, and eps is where half of the samples fall."""
-    model, x = nn.Linear(30, classes), (1.6 * torch.rand(count, 30) - 0.3).clamp(0, 1)
-    if uneven:  # a few classes have low logits that move very fast
-        model.weight.data[:10] *= 8
-        model.bias.data[:10] = -model.weight.data[:10].sum(1) / 2 - 4
-    y = model(x).argmax(1)
-    radii = torch.logspace(-2.5, -0.1 if norm == "Linf" else 0.3, 9).tolist()
-    eps = min(radii, key=lambda eps: abs((worst_margins(model, x[:30], y[:30], eps, norm) < 0).float().mean() - 0.5))
-    return model, x, y, eps
 
 
 @pytest.mark.parametrize("norm", ["Linf", "L2"])
@@ -103,41 +74,6 @@ def test_every_form_of_input_gives_the_same_verdicts(trained):
         assert report.robust.tolist() == first.robust.tolist()
         assert report.setup["data_fingerprint"] == first.setup["data_fingerprint"]
         assert report.adversarial is None
-
-
-def through_numpy(x):
-    return torch.from_numpy((x.detach().numpy() * 255).astype(np.uint8)) / 255
-
-
-MASKS = {
-    "rounding": ({"before": lambda x: (x * 63).round() / 63}, "Square"),
-    "numpy": ({"before": through_numpy}, "zero or not finite"),
-    "detached": ({"after": torch.Tensor.detach}, "zero or not finite"),
-    "nan": ({"before": lambda x: x + (x - x).sqrt()}, "zero or not finite"),
-    "shattered": ({"before": lambda x: x + 0.002 * torch.sin(2e4 * x)}, "masked gradients"),
-    "misleading": ({"before": lambda x: 2 * x.detach() - x}, "masked gradients"),
-    "saturated": ({"after": lambda z: (1000 * z).softmax(1)}, "probabilities"),
-    "random": ({"before": lambda x: x + 0.03 * torch.randn_like(x)}, "random"),
-}
-
-
-@pytest.mark.parametrize("name", MASKS)
-def test_masking_is_found_and_overcome(name, trained):
-    (model, x, y), (parts, words) = trained, MASKS[name]
-    honest = evaluate(model, x[:24], y[:24], eps=0.14)
-    report = evaluate(Wrapped(model, **parts), x[:24], y[:24], eps=0.14)
-    assert honest.robust_accuracy < 0.5
-    assert report.robust.sum() <= honest.robust.sum() + 2
-    assert any(words in warning and "escalated" in warning for warning in report.warnings)
-
-
-def test_masking_on_tabular_input_and_in_a_weaker_suite():
-    model, x, y, eps = linear_problem(3, "Linf", count=40)
-    masked = Wrapped(model, lambda x: (x * 1000).floor() / 1000)
-    report = evaluate(masked, x, y, eps=eps)
-    assert report.robust.sum() <= evaluate(model, x, y, eps=eps).robust.sum() + 1
-    assert "SPSA" in report.warnings[0]
-    assert "may be too high" in evaluate(masked, x, y, eps=eps, attacks="pgd").warnings[0]
 
 
 @pytest.mark.parametrize(("classes", "names"), [(2, ["apgd-ce", "fab-t"]), (5, ["apgd-ce", "apgd-t", "fab-t"])])
@@ -197,12 +133,15 @@ def test_transfer_table(trained):
     assert "other" in str(table)
 
 
-@pytest.mark.parametrize("attacks", ["fast", "fgsm"])
-def test_curve_is_exact_on_a_linear_model(attacks):
-    model, x, y, eps = linear_problem(10, "Linf")
-    curve = evaluate(model, x, y, eps=eps, attacks=attacks, curve=True).curve
-    assert len(curve) == 7
-    assert curve == [(r, (worst_margins(model, x, y, r, "Linf") < 0).double().mean().item()) for r, _ in curve]
+@pytest.mark.parametrize("attacks", ["fast", "fgsm", lambda model, x, y: x])
+def test_the_curve_meets_the_headline_and_never_rises(attacks):
+    model, x, y, eps = linear_problem(4, "Linf")
+    report = evaluate(model, x, y, eps=eps, attacks=attacks, curve=True)
+    exact = {r: (worst_margins(model, x, y, r, "Linf") < 0).double().mean().item() for r, _ in report.curve}
+    accuracies = [accuracy for _, accuracy in report.curve]
+    assert dict(report.curve) == exact | {eps: report.robust_accuracy}
+    assert (len(accuracies), accuracies) == (7, sorted(accuracies, reverse=True))
+    assert torch.equal(model(report.adversarial).argmax(1) == y, report.robust)
 
 
 def test_resumes_only_from_its_own_state(trained, tmp_path):

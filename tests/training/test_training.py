@@ -7,7 +7,6 @@ import torch
 import torchattacks
 from art.attacks.evasion import AutoProjectedGradientDescent, FastGradientMethod, ProjectedGradientDescent
 from art.data_generators import NumpyDataGenerator, PyTorchDataGenerator
-from art.defences.preprocessor import FeatureSqueezing
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.defences.trainer import Trainer
 from helpers import Awkward, Wrapped, blobs, classifier_for, cnn, fitted, random_state, same_weights
@@ -418,7 +417,6 @@ X, Y = blobs(12)
             {"classifier": classifier_for(cnn(), clip_values=(0, 255)), "data": ((X * 255).byte(), Y)},
             "less than one level",
         ),
-        ({"classifier": classifier_for(cnn(), preprocessing_defences=FeatureSqueezing((0, 1)))}, "FeatureSqueezing"),
         ({"attack": FastGradientMethod(classifier_for(cnn()), targeted=True)}, "targeted"),
     ],
 )

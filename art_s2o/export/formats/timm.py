@@ -31,7 +31,9 @@ def _per_channel(values: torch.Tensor, channels: int) -> list[float]:
 
 def _card(name: str, config: dict[str, Any], report: Report | None, ours: bool, caveat: str | None) -> str:
     results = "No evaluation of these weights was given, so nothing is claimed about their robustness."
-    if report is not None:
+    if report is not None and report.unreliable:
+        results = "The evaluation of these weights was unreliable, so nothing is claimed about their robustness."
+    elif report is not None:
         results = (
             f"{report.clean_accuracy:.2%} clean and {report.robust_accuracy:.2%} robust accuracy on {report.samples:,} "
             f"samples at {report.threat}, under the art_s2o suite {escape_markdown(report.suite)}."

@@ -25,6 +25,7 @@ _SIGNS = {  # words in pyautoattack's warnings and in ours
     "probability distribution": _PROBABILITIES,
     "returns probabilities": _PROBABILITIES,
     "Square Attack has decreased": "Square beats the gradient attacks, a sign of masked gradients",
+    "takes gradients": _INNER,
     "Square broke": "Square beats the gradient attacks, a sign of masked gradients",
 }
 
@@ -50,4 +51,5 @@ def _probed(original: Original) -> list[str]:
 def objections(original: Original, report: Report | None) -> list[str]:
     """What rules the model out, by a probe and by the warnings of a ``report`` on it."""
     warnings = " ".join(report.warnings if report else [])
-    return list(dict.fromkeys(_probed(original) + [reason for words, reason in _SIGNS.items() if words in warnings]))
+    found = _probed(original) + [reason for words, reason in _SIGNS.items() if words in warnings]
+    return list(dict.fromkeys(found + ["its evaluation is unreliable"] * bool(report and report.unreliable)))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from art_s2o.network import Call, Forward, Intercept
+from art_s2o.network import Call, Forward, Intercept, logits_of
 from art_s2o.support import hardware
 
 
@@ -28,7 +28,7 @@ class Survey(Intercept):
             lambda saved: sizes.append(saved.requires_grad * saved.nbytes), lambda nothing: nothing
         )
         with measuring, self, torch.compiler.set_stance("force_eager"):
-            model(x)
+            logits_of(model, x)
         self.activation = math.ceil(max(sizes) / len(x))
 
     def handle(self, call: Call) -> object:
