@@ -61,6 +61,6 @@ def train(
         best = max(validated, key=merit)
         say(
             f"Best on held-out training data: epoch {best['epoch']}, {best[CLEAN]:.1%} clean, "
-            f"{best[ROBUST]:.1%} under PGD-{run.recipe.validation_steps}."
+            f"{best[ROBUST]:.1%} under a short search."
         )
     say(f"Next: art-s2o evaluate {shlex.quote(str(out))}")

@@ -27,17 +27,20 @@ def _search(
 
 
 def search_all(arena: Arena, ladder: Ladder) -> list[MarginSearch]:
-    """Search by each guide that the model needs. The first gets the whole ``ladder``, and the others a short one."""
+    """Search by each guide that the model needs. All but the first get the whole ladder only if a short one gains."""
     with arena.stage("masking checks"):
         found = guides.guides_of(arena)
     if arena.chances is not None:
         attack_random(arena, found, ladder)
         return []
-    return [
-        _search(arena, name, guide, _SHORT if number and ladder is FULL and name != guides.STRAIGHT else ladder)
-        for number, (name, guide) in enumerate(found.items())
-        if arena.robust.any()
-    ]
+    searches = list[MarginSearch]()
+    for name, guide in found.items():
+        if not (standing := int(arena.robust.sum())):
+            break
+        search = _search(arena, name, guide, _SHORT if searches and ladder is FULL else ladder)
+        gained = searches and ladder is FULL and arena.robust.sum() < standing
+        searches.append(_search(arena, name, guide, FULL) if gained else search)
+    return searches
 
 
 def _without_gradients(arena: Arena) -> None:

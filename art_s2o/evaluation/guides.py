@@ -1,7 +1,7 @@
 """Stand-ins that show an attack its way where the model's own gradient may not. They never give a verdict."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from art_s2o.network import Forward, fed, logits_of
 from art_s2o.network.prepared import first_line
 
 OWN, BEHIND, STRAIGHT, BARE = "margin search", "mean-logit search", "straight-through search", "bare-network search"
+FIRST = "first-answer search"
 _PROBES = 6
 
 
@@ -35,7 +36,7 @@ def findings_in(model: nn.Module, x: Tensor, classes: int) -> dict[str, str]:
     elif here.has_stairs or not _proportional(here.logits, here.output):
         found[BEHIND] = ""  # as in any ensemble, which is no cause for alarm
     if here.takes_gradients:
-        found[STRAIGHT] = "the model takes gradients in its forward pass"
+        found |= {FIRST: "the model takes gradients in its forward pass", STRAIGHT: ""}
     elif all(look.entries and look.entries[0].shape == here.entries[0].shape for look in (here, there, between)):
         first, second, middle = (look.entries[0] for look in (here, there, between))
         rounding = 4 * torch.finfo(fed(model, x).dtype).eps + 1e-4
@@ -44,28 +45,26 @@ def findings_in(model: nn.Module, x: Tensor, classes: int) -> dict[str, str]:
     return found
 
 
-def through(arena: Arena, straight: bool) -> Forward:
+def through(arena: Arena, straight: bool, first: bool = False) -> Forward:
     subject = arena.subject
-    return subject.counted(lambda x: Inside(subject.model, x, subject.num_classes, straight).logits)
+    return subject.counted(lambda x: Inside(subject.model, x, subject.num_classes, straight, first).logits)
 
 
-def _bare(arena: Arena, x: Tensor) -> Forward | None:
-    """The mean of the outermost modules that take the input as it is, give logits, and have no defence in them."""
-    model, shape, called = arena.subject.model, (len(x), arena.subject.num_classes), dict[nn.Module, None]()
+def _networks_in(module: nn.Module, x: Tensor, y: Tensor, classes: int) -> Iterator[nn.Module]:
+    """The outermost parts that take the input as it is, give logits with a gradient, and have no defence in them."""
+    for part in (part for part in module.children() if next(part.parameters(), None) is not None):
+        try:
+            plain = logits_of(part, x).shape == (len(x), classes) and not findings_in(part, x, classes)
+        except Exception as error:  # most parts take other input
+            plain = not first_line(error)
+        yield from [part] if plain and usable(partial(logits_of, part), x, y) else _networks_in(part, x, y, classes)
 
-    def note(module: nn.Module, inputs: tuple[object, ...], output: object) -> None:
-        output = getattr(output, "logits", output)
-        if [getattr(part, "shape", ())[1:] for part in (*inputs, output)] == [x.shape[1:], shape[1:]]:
-            called[module] = None
 
-    with ExitStack() as stack, torch.no_grad():
-        for module in model.modules():
-            if module is not model and not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_hook(note))
-        logits_of(model, x)
-    plain = [module for module in called if not findings_in(module, x, shape[1])]
-    nets = [net for net in plain if not any(other is not net and net in other.modules() for other in plain)]
-    return arena.subject.counted(lambda x: torch.stack([logits_of(net, x) for net in nets]).mean(0)) if nets else None
+def _bare(arena: Arena, x: Tensor, y: Tensor) -> Forward | None:
+    nets = list(_networks_in(arena.subject.model, x, y, arena.subject.num_classes))
+    bare = arena.subject.counted(lambda x: torch.stack([logits_of(net, x) for net in nets]).mean(0))
+    # It may lack the wrapper's normalisation, or be another network altogether.
+    return bare if nets and (bare(x).argmax(1) == arena.subject.logits(x).argmax(1)).float().mean() > 0.5 else None
 
 
 def moves(model: Forward, x: Tensor, y: Tensor) -> Tensor:
@@ -84,13 +83,15 @@ def _candidates(arena: Arena, x: Tensor, y: Tensor) -> Iterator[tuple[str, Forwa
         found = {BEHIND: "", STRAIGHT: ""} | found
         found[BEHIND] = found[BEHIND] or "gradients are zero or not finite"
     arena.findings += filter(None, found.values())
+    if FIRST in found:
+        yield FIRST, through(arena, straight=True, first=True)
     if BEHIND in found:
         yield BEHIND, through(arena, straight=False)
     if STRAIGHT in found:
         yield STRAIGHT, through(arena, straight=True)
     yield OWN, subject.quick
     if STRAIGHT in found:
-        yield BARE, _bare(arena, x)
+        yield BARE, _bare(arena, x, y)
 
 
 def usable(guide: Forward | None, x: Tensor, y: Tensor) -> bool:

@@ -1,5 +1,7 @@
 """Following a forward pass to the network inside a defence: what enters its first layer, and what leaves its head."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,11 +15,16 @@ _LAYERS = {"conv1d", "conv2d", "conv3d", "linear", "matmul", "addmm", "mm"}
 _GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
+class _Enough(Exception):
+    pass
+
+
 class Inside(Intercept):
     """One pass of ``model`` on ``x``, in which gradients pass through rounding, ``detach`` and ``no_grad``.
 
     Args:
         straight: All that comes before a first layer passes gradients as the identity would (Athalye et al., 2018).
+        first: End the pass where the model first takes a gradient. ``heads`` has what it thought until then.
 
     Attributes:
         output: What the model returned.
@@ -27,12 +34,12 @@ class Inside(Intercept):
         takes_gradients: It does so in its forward pass. Only what follows the last is in ``heads``.
     """
 
-    def __init__(self, model: nn.Module, x: Tensor, classes: int, straight: bool = False) -> None:
+    def __init__(self, model: nn.Module, x: Tensor, classes: int, straight: bool = False, first: bool = False) -> None:
         self.entries, self.heads, self.has_stairs, self.takes_gradients = list[Tensor](), list[Tensor](), False, False
         self._x, self._classes, self._straight, self._graph = x, classes, straight, torch.is_grad_enabled()
-        self._features, self._in_turn = WeakIdKeyDictionary(), False
+        self._features, self._in_turn, self._first = WeakIdKeyDictionary(), False, first
         given = fed(model, (x.detach() if straight else x).contiguous())
-        with torch.compiler.set_stance("force_eager"), self:
+        with torch.compiler.set_stance("force_eager"), suppress(_Enough), self:
             self.output = as_logits(model(given)).float()
 
     @property
@@ -66,6 +73,8 @@ class Inside(Intercept):
 
     def handle(self, call: Call) -> object:
         if call.function in _GRADIENTS:
+            if self._first and self.heads:
+                raise _Enough
             self.takes_gradients, self.heads = True, []
             return call.run()
         given = [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor)]
@@ -75,11 +84,6 @@ class Inside(Intercept):
             return call._replace(args=(call.args[0].detach(), *call.args[1:])).run()
         self.has_stairs |= (stair := real and call.name in _STAIRS)
         entering = real and call.name in _LAYERS and not features and not isinstance(first, nn.Parameter)
-        entering = (
-            entering
-            and call.args[0].numel() >= len(self._x)
-            and len(call.args[0]) % min(len(self._x), len(call.args[0])) == 0
-        )
         if not (features or entering or stair):
             return call.run()
         with torch.inference_mode(False), torch.set_grad_enabled(self._graph or torch.is_grad_enabled()):

@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
 def own_logits(model: Forward, x: Tensor) -> Tensor:
     """The user's own model in exact float32, on a plain copy of ``x``."""
     with torch.no_grad(), hardware.exact_float32(x.device):
-        return logits_of(model, x.contiguous()).float()
+        return logits_of(model, x.contiguous()).detach().float()
 
 
 def predict(logits: Tensor) -> Tensor:

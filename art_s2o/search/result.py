@@ -88,7 +88,7 @@ class SearchResult(Record):
     def caption(self) -> str:
         return (
             f"{len(self.candidates)} candidates drawn, {len(self.ranked)} fine-tuned and ranked under "
-            f"PGD-{self.settings['validation_steps']} on validation data. These figures only order the candidates: "
+            "a short search on validation data. These figures only order the candidates: "
             "train the winner from scratch and evaluate it."
         )
 

@@ -26,7 +26,7 @@ def at_chance(accuracy: float, labels: Tensor) -> bool:
 
 
 def has_collapsed(robust_accuracy: float, peak: float) -> bool:
-    """Catastrophic overfitting: accuracy under PGD fell by over 20 points, or by over 10 points and two thirds."""
+    """Catastrophic overfitting: robust accuracy fell by over 20 points, or by over 10 points and two thirds."""
     return peak - robust_accuracy > min(0.2, max(0.1, 2 * peak / 3))
 
 
@@ -63,7 +63,7 @@ def _mend_collapse(loop: Loop, recover: bool, record: Epoch) -> None:
     peak = progress.peak or record
     if not (hollow or has_collapsed(robust, peak[_PROBE])):
         return
-    finding = f"catastrophic overfitting in epoch {record['epoch']}: accuracy under PGD is {robust:.0%}"
+    finding = f"catastrophic overfitting in epoch {record['epoch']}: robust accuracy is {robust:.0%}"
     if peak is not record and progress.peak_weights:
         finding += f", down from {peak[_PROBE]:.0%}. The weights of epoch {peak['epoch']} are restored"
         for model in (loop.model, loop.result):

@@ -157,7 +157,7 @@ class ValidationSettings(Settings):
     validation_size: Annotated[int, Field(ge=0)] | None = 1000
     """Most samples validated on."""
     validation_steps: Count = 10
-    """Steps of each of validation's two PGD attacks."""
+    """Length of validation's search, which costs at most two PGD attacks of so many steps."""
     patience: Count | None = None
     """Stop after this many validations without a new best."""
     on_collapse: Literal["recover", "stop", "ignore"] = "recover"

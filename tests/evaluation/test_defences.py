@@ -72,6 +72,7 @@ DEFENCES = {
     "misleading": lambda net, x: net(2 * x.detach() - x),
     "NaN gradient": lambda net, x: net(x + (x - x).sqrt()),
     "stepping away": stepping_away,
+    "one at a time": lambda net, x: torch.cat([one_hot(net(sample[None])) for sample in x]),
     "in place": lambda net, x: net(x.mul_(2) / 2),
 }
 
@@ -118,6 +119,15 @@ def test_jpeg_and_the_defences_of_art(build, trained):
     assert evaluate(build(net), x, y, eps=0.14).robust.sum() <= evaluate(net, x, y, eps=0.14).robust.sum() + 2 < 40
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("scripted", [False, True])
+def test_a_network_that_cannot_be_followed_or_called_alone(scripted, trained):
+    net, x, y = trained
+    hidden = Around(nn.Identity(), lambda _, x: stepping_away(net, x))
+    model = Wrapped(torch.jit.script(net), after=one_hot) if scripted else hidden
+    assert evaluate(model, x, y, eps=0.14).robust.sum() <= evaluate(net, x, y, eps=0.14).robust.sum() + 1
+
+
 def test_a_defence_of_art_is_part_of_the_model(trained):
     net, x, y = trained
     classifier = classifier_for(net, preprocessing_defences=preprocessor.FeatureSqueezing((0, 1), 1))
@@ -128,7 +138,7 @@ def test_a_defence_of_art_is_part_of_the_model(trained):
 def test_a_sealed_model_is_unreliable_everywhere(finished_run, tmp_path):
     net, x, y, eps = linear_problem(4, "Linf", count=20)
     weight, bias = (part.detach().numpy() for part in (net.weight, net.bias))
-    sealed = Around(net, lambda _, x: torch.eye(4)[(x.detach().numpy() @ weight.T + bias).argmax(1)])
+    sealed = Around(nn.Linear(30, 4), lambda _, x: torch.eye(4)[(x.detach().numpy() @ weight.T + bias).argmax(1)])
     report = evaluate(sealed, x, y, eps=eps)
     assert "unreliable" in str(report).splitlines()[0]
     assert "unreliable: " in report.warnings[0]
