@@ -34,7 +34,8 @@ from benchmarks.networks import Rounding
 T = TypeVar("T")
 
 _SHORT = {"epochs": 3, "eps_warmup": 1}
-_ONE_STEP = {"method": "fast", "on_collapse": "ignore", "eps_warmup": 0, "average": 0, "epochs": 6}
+_ONE_STEP = {"method": "benchmarks.networks:PlainFGSM", "on_collapse": "ignore", "eps_warmup": 0}
+_ONE_STEP |= {"optimizer": "muon", "lr": 0.01, "ratio": 0.5, "epochs": 6, "train_size": 16000, "batch_size": 64}
 MODELS: dict[str, dict[str, Any]] = {
     "pgd": {},
     "residual": {**_SHORT, "model": "benchmarks.networks:residual", "epochs": 2},
@@ -42,14 +43,17 @@ MODELS: dict[str, dict[str, Any]] = {
     "masked": {},
     "trades": {**_SHORT, "method": "trades"},
     "avmixup": {**_SHORT, "method": "avmixup"},
-    "collapsed": {**_ONE_STEP, "eps": "16/255", "eps_step": "32/255"},
-    "collapsed, lean": {
-        **_ONE_STEP,
-        "model": "lean_resnet",
-        "model_args": {"width": 16},
-        "eps": "12/255",
-        "eps_step": "24/255",
+    "one step": {
+        "method": "fast",
+        "eps": "16/255",
+        "eps_step": "32/255",
+        "eps_warmup": 0,
+        "average": 0,
+        "epochs": 6,
+        "on_collapse": "ignore",
     },
+    "collapsed": {**_ONE_STEP, "eps_factor": 4},
+    "collapsed, lean": {**_ONE_STEP, "model": "lean_resnet", "model_args": {"width": 16}, "eps_factor": 4},
 }
 BATCH_SIZE = 250
 

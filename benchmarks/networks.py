@@ -1,22 +1,17 @@
-"""Networks that only the benchmarks use."""
+"""Networks, and a method, that only the benchmarks use."""
 
 from torch import Tensor, nn
 
-from art_s2o.models.small import SmallCNN
+from art_s2o.attacks.losses import cross_entropy
 from art_s2o.models.wide_resnet import WideResNet
+from art_s2o.training import Objective
+from art_s2o.training.adversary import Adversary
 
 
 def residual(num_classes: int = 10) -> nn.Module:
     """WRN-16-1 with a strided first layer: 16 layers in 13 MFLOP."""
     model = WideResNet(16, 1, num_classes=num_classes)
     model.conv1.stride = (2, 2)
-    return model
-
-
-def bare_head(num_classes: int = 10) -> nn.Module:
-    """The small CNN with a bias in place of the BatchNorm before its head."""
-    model = SmallCNN(num_classes)
-    model.hidden = nn.Sequential(nn.Flatten(), nn.Linear(1536, model.linear.in_features), nn.ReLU(True))
     return model
 
 
@@ -29,3 +24,10 @@ class Rounding(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.net((x * 31).round() / 31)
+
+
+class PlainFGSM(Objective):
+    """One step of eps from the clean input, which soon collapses."""
+
+    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return adversary.ascend(cross_entropy, target, adversary.ball(x), x, [1.0]), target

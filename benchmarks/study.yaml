@@ -11,6 +11,4 @@ lr: 0.1
 weight_decay: 5e-4
 schedule: step
 milestones: [0.45, 0.75]
-validation_interval: 2
-validation_steps: 5
-amp: false
+train_size: 4000

@@ -1,7 +1,8 @@
 """The search behind the ``fast`` suite. It spends passes on the (sample, target class) pairs nearest to falling.
 
-A pair's *share* is how much of its clean logit margin an attack has taken away; at 1 the sample is broken. Every pair
-gets the first of several rungs, and each later one if its share clears that rung's bar. The bars follow the model.
+A pair's *share* is how much of its clean logit margin, or of the median one if that is larger, is gone. At 1 the sample
+is broken. Every pair gets the first of several rungs, and each later one if it clears that rung's bar. The bars follow
+the model.
 """
 
 import math
@@ -23,13 +24,14 @@ class Rung:
     """A run, and what it takes to be given one.
 
     Attributes:
-        bar: A pair whose share reaches this always gets the run. With an infinite one it is only for a rough model.
+        bar: A pair whose share reaches this always gets the run.
         leaders: So does this part of the survivors' number, from the top, to show what the run gains on this model.
         slack: When a pair falls later on, so does every pair within this distance of the share that it had.
         radii: The run starts afresh, from a random point. Without any it goes on from the pair's best point.
         haze: It first shrinks its ball through those multiples of eps, on gradients from under this much fading noise.
         most: A fresh run that gains lowers its own bar, and those of later ones, up to so many pairs a sample.
         reach: On a rough model they go at least this far below 1.
+        trust: On any other, they go this many times the largest gain below 1.
         copies: Runs for each pair, side by side.
     """
 
@@ -41,6 +43,7 @@ class Rung:
     haze: float = 0.0
     most: float = 0.0
     reach: float = 0.0
+    trust: float = 5.0
     copies: int = 1
 
     @property
@@ -73,9 +76,11 @@ FULL = Ladder(
         Rung(80, bar=0.97, leaders=0.05, slack=0.02),
         Rung(15, bar=0.99, radii=_GENTLE, haze=0.3, most=0.3, reach=0.3),
         Rung(15, bar=0.995, radii=_SHRINKING, haze=0.6, most=0.3, reach=0.3),
-        Rung(60, bar=0.997, radii=_RESTART, copies=3),
-        Rung(12, bar=math.inf, radii=_RESTART * 3, haze=0.3, most=0.2, reach=0.4, copies=3),
-        Rung(12, bar=math.inf, radii=_RESTART * 3, haze=0.3, most=0.04, reach=0.1, copies=32),
+        Rung(12, bar=0.98, radii=_RESTART * 3, haze=0.3, most=0.2, reach=0.4, copies=3),
+        Rung(60, bar=0.99, radii=_RESTART, copies=3),
+        Rung(25, bar=0.995, radii=_RESTART * 3, haze=0.2, copies=6),
+        Rung(100, bar=0.998, radii=_RESTART, copies=4),
+        Rung(12, bar=1, radii=_RESTART * 3, haze=0.3, most=0.04, reach=0.1, trust=0.4, copies=32),
     ),
 )
 OPENING_STEPS = 3
@@ -124,6 +129,8 @@ class MarginSearch:
         self.shares = self.gaps.new_empty(0)
         self.before = self.gaps.new_empty(0, len(self.rungs))  # each pair's share when it got each rung; else NaN
         self.fell = self.untried[:0, 0]
+        least = self.gaps.masked_fill(~self.untried, torch.inf).amin(1)[arena.robust]
+        self._scales = self.gaps.clamp_min(least.median())  # little is missing where the margin was small to start with
         self._likeliest = self.gaps.masked_fill(~self.untried, torch.inf).argmin(1)
         widest = arena.x.min() - arena.threat.eps, arena.x.max() + arena.threat.eps
         self.low, self.high = [
@@ -172,7 +179,7 @@ class MarginSearch:
         nearest = best.value == self.closest_margin[samples]
         self.closest[samples[nearest]] = best.x[nearest]
         arena.submit(samples[best.value >= 0], best.x[best.value >= 0])
-        return best.x, (1 + best.value / self.gaps[samples, targets]).nan_to_num(-_FOOLED).clamp(-_FOOLED, 1)
+        return best.x, (1 + best.value / self._scales[samples, targets]).nan_to_num(-_FOOLED).clamp(-_FOOLED, 1)
 
     def _enter(self, priority: Tensor) -> None:
         """Add each survivor's few untried targets of highest priority. Those at minus infinity stay out."""
@@ -202,11 +209,12 @@ class MarginSearch:
         values, order = shares.masked_fill(~standing, -torch.inf).sort(descending=True, stable=True)
         place = torch.arange(len(order), device=order.device)
         earned = (values >= bar) | (place < max(FEWEST_LEADERS if rung.leaders else 0, rung.leaders * survivors))
-        if rung.most and (self.rough or rung.bar < math.inf):
-            reach = max(2 * self._gain + rung.slack, rung.reach * self.rough)
+        if rung.most:
+            reach = max(2 * self._gain, rung.reach) if self.rough else rung.trust * self._gain + rung.slack
             earned |= (values >= 1 - reach) & (place < max(FEWEST_LEADERS, rung.most * self._entered))
         if rung.radii and rung.leaders:  # a sample that no step has moved is no safer for that
-            earned |= ((self._likeliest[self.samples] == self.targets) & (self.shares < 1e-4))[order]
+            unmoved = self.shares < 1 + 1e-4 - (self.gaps / self._scales)[self.samples, self.targets]
+            earned |= ((self._likeliest[self.samples] == self.targets) & unmoved)[order]
         return order[earned & (standing & ~had)[order]][:affordable]
 
     def _climb(self) -> None:

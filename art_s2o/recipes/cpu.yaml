@@ -2,7 +2,7 @@
 data: cifar10
 model: small_cnn
 method: pgd
-alpha: 0.75  # half the default, since this network does not overfit
+alpha: 0.75  # light and constant; the default would never set in, as this network does not overfit
 eps: 8/255
 max_iter: 2
 eps_step: 6/255

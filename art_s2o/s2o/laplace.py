@@ -34,6 +34,8 @@ class Variant:
         log_determinant: Penalise -ln det R / d, which the bound contains, in place of the Frobenius norm.
         output_factor: Also penalise the head's second Kronecker factor, E[diag(p) - p p^T].
         guard: The weight of the term against a collapse of the features' rank.
+        onset: The penalty has no gradient until the true class of the training examples has this
+            mean probability, with chance as 0, and has all of it at 0.05 more. Underfitting needs no restraint.
     """
 
     decay: float = 0.95
@@ -42,10 +44,11 @@ class Variant:
     log_determinant: bool = False
     output_factor: bool = False
     guard: float = 0.15
+    onset: float = 0.0
 
     def __post_init__(self) -> None:
-        if not (0 <= self.decay < 1 and self.damping > 0 and self.guard >= 0):
-            raise ValueError(f"laplace needs 0 <= decay < 1, damping > 0 and guard >= 0, not {vars(self)}")
+        if not (0 <= self.decay < 1 and self.damping > 0 and self.guard >= 0 and 0 <= self.onset < 1):
+            raise ValueError(f"laplace needs decay and onset in [0, 1), damping > 0 and guard >= 0, not {vars(self)}")
 
 
 def diagonal(matrices: Tensor) -> Tensor:

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from art_s2o.network import as_logits, split_normalization
 from art_s2o.network.layers import Layer, declared_heads, named_layers, weight_layers
 from art_s2o.network.taps import Calls, Tap, listening
-from art_s2o.s2o import laplace, soft_label
+from art_s2o.s2o import laplace, onset, soft_label
 from art_s2o.support.errors import InertRegularizer
 from art_s2o.support.group import WORLD, Group
 
 FORMS = ("laplace", "soft-label")
 STREAMS = ("clean", "adversarial")
-LAPLACE_ALPHA = 1.5
+LAPLACE_ALPHA = 2.0
+DEFAULT_VARIANT = {"onset": 0.25, "guard": 0.0}  # goes with the default alpha, on the head
 
 
 class S2ORegularizer:
@@ -37,7 +38,8 @@ class S2ORegularizer:
     Args:
         model: It may be compiled or wrapped for distribution, before or after this call.
         form: ``"laplace"`` or ``"soft-label"``.
-        alpha: The strength; if not given, 1.5 for ``laplace`` and 0.1 for ``soft-label``. 0 turns S²O off.
+        alpha: The strength; if not given, 0.1 for ``soft-label``. 0 turns S²O off. If it is not given for
+            ``laplace``, it is 2, and on the head it sets in only as the model comes to fit its examples.
         layers: For ``laplace``, the name or names of Linear or Conv2d layers; the head if not given.
         true_share: For ``soft-label``, the share on the true class; 2/K, at most one half, if not given.
         group: The processes whose batches are pooled; all of ``torch.distributed`` if not given.
@@ -58,6 +60,7 @@ class S2ORegularizer:
         if form not in FORMS:
             raise ValueError(f"form must be 'laplace' or 'soft-label', not {form!r}")
         if alpha is None:
+            variant = DEFAULT_VARIANT | variant if form == "laplace" and not layers else variant
             alpha = LAPLACE_ALPHA if form == "laplace" else soft_label.DEFAULT_ALPHA
         if not 0 <= alpha < math.inf:
             raise ValueError(f"alpha must be zero or more, not {alpha}")
@@ -146,13 +149,23 @@ class S2ORegularizer:
                 for name, layer in self._chosen_layers().items()
                 for kind, inputs in zip(STREAMS if len(recorded[name]) == 2 else [stream], recorded[name], strict=True)
             ]
+            term = torch.stack(terms).mean()
             if self.variant.output_factor:
                 head = self._net.get_submodule(self.layers[-1])
                 dtype = next(head.parameters()).dtype  # what was recorded under autocast is narrower
                 logits = [head(x.to(dtype)) for x in recorded[self.layers[-1]]]
                 outputs = [laplace.output_penalty(z, self.variant.damping) for z in logits]
-                return torch.stack(terms).mean() + torch.stack(outputs).mean()
+                term = term + torch.stack(outputs).mean()
+            known = y is not None or stream == "clean"  # a loop that never gives labels gets the whole gradient
+            return self._gated(term, recorded[self.layers[-1]][-1], y) if self.variant.onset and known else term
         return torch.stack(terms).mean()
+
+    def _gated(self, term: Tensor, inputs: Tensor, y: Tensor | None) -> Tensor:
+        name, head = list(self._chosen_layers().items())[-1]
+        state = self._factors.setdefault(f"{name}/fit", {})
+        if y is not None:
+            onset.follow_fit(head, inputs, y, state, self._group)
+        return onset.gated(term, state, self.variant.onset)
 
     @property
     def fit_weight(self) -> float:

@@ -12,6 +12,8 @@ def settings(fields: dict[str, Any]) -> dict[str, Any]:
     """The stored settings of a run or a search, with those that came later."""
     if not isinstance(fields, dict):
         raise ValueError("the settings are missing")
+    if fields.get("laplace") and isinstance(fields["laplace"], dict):
+        fields = fields | {"laplace": {"onset": 0.0} | fields["laplace"]}
     watched = str(fields.get("method")).lower() in ("fast", "nfgsm") or ":" in str(fields.get("method"))
     return _LATER_SETTINGS | {"on_collapse": "stop" if watched else "ignore"} | fields
 

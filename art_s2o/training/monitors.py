@@ -16,7 +16,7 @@ from art_s2o.training.loop import Callback, Epoch, Loop
 from art_s2o.training.settings import Settings, ValidationSettings
 
 AT_CHANCE = "accuracy is still at chance"
-_FEWEST_PROBED, _MOST_SPLITS, _PROBE = 64, 8, "probe_robust_accuracy"
+_FEWEST_PROBED, _MOST_SPLITS, _UPDATES_TO_SETTLE, _PROBE = 64, 8, 50, "probe_robust_accuracy"
 
 
 def at_chance(accuracy: float, labels: Tensor) -> bool:
@@ -59,7 +59,8 @@ def _mend_collapse(loop: Loop, recover: bool, record: Epoch) -> None:
     attack = adversaries[0].settings
     # A collapse in the first epochs leaves no peak. It shows in a model that beats its own attack, and no other.
     whole = attack.ratio == 1 and attack.eps_factor >= 1 and record["epoch"] - 1 >= attack.eps_warmup
-    hollow = whole and min(clean, record["accuracy"]) > max(0.5, 5 * robust) and not at_chance(clean, probe.y)
+    settled = loop.update.count >= _UPDATES_TO_SETTLE  # until then BatchNorm's running statistics lag
+    hollow = whole and settled and record["accuracy"] > max(0.5, 5 * robust)
     peak = progress.peak or record
     if not (hollow or has_collapsed(robust, peak[_PROBE])):
         return

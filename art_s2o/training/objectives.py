@@ -29,6 +29,7 @@ class Objective(Stateful):
         takes_attack: An attack object of the user's can make its examples.
         own_attack_loss: Of one of our attack objects it keeps only the steps.
         soft_label_alpha: The default strength of the ``soft-label`` form.
+        laplace_onset: The default ``onset`` of ``laplace``, where it is not the usual one.
         awp_gamma: The default size of AWP's perturbation.
     """
 
@@ -37,6 +38,7 @@ class Objective(Stateful):
     takes_attack = True
     own_attack_loss = False
     soft_label_alpha = 0.1
+    laplace_onset: float | None = None
     awp_gamma = 0.01
 
     def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,6 +70,7 @@ class TRADES(_Consistent):
     """CE(z, y) + beta KL(p || p'), with x' raising that KL (Zhang et al., 2019)."""
 
     own_attack_loss = True
+    laplace_onset = 0.45  # its examples ignore the label, so they are fitted better
 
     def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         if adversary.attack is not None:

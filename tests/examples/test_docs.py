@@ -47,7 +47,7 @@ def toy_size(tmp_path_factory):
 def run_benchmark(name, words, patch):
     module = importlib.import_module(name)
     toy_flags = {
-        "fast_suite": "--samples 4 --models pgd masked",
+        "fast_suite": "--samples 4 --models pgd masked collapsed",
         "fast_paths": "--recipes digits --arithmetic TF32",
         "feed": "--files 20 --rounds 1 --threads 1",
         "identities": "--files 20",
@@ -55,11 +55,11 @@ def run_benchmark(name, words, patch):
         "precision": "--seeds 0",
         "speed": "--rounds 1 --threads 1 --models small_cnn",
         "statistics_memory": "--model small_cnn --samples 4",
-        "study": "--train-size 20 --seeds 1 2 --settings PGD",
+        "study": "--seeds 1 2 --settings overfits",
         "time_to_robustness": "--seeds 0",
         "width": "--case 'a run on 1,000 PNG files' 100",
     }
-    for constant, value in {"HELD_OUT": 4, "VALIDATION": 8, "ART_EPOCHS": 1, "COST_ROUNDS": 1}.items():
+    for constant, value in {"HELD_OUT": 5, "ART_EPOCHS": 1, "COST_ROUNDS": 1}.items():
         if hasattr(module, constant):
             patch.setattr(module, constant, value)
     if name.endswith("speed"):

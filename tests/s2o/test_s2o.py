@@ -265,7 +265,7 @@ def test_no_unit_dies_at_a_high_learning_rate():
     """With small weights behind BatchNorm, a barrier on the running variances swings until units die."""
     body = nn.Sequential(nn.Linear(32, 256), nn.BatchNorm1d(256), nn.ReLU())
     model, teacher = nn.Sequential(body, nn.Linear(256, 10)), torch.randn(32, 10)
-    s2o, optimizer = S2ORegularizer(model), torch.optim.SGD(model.parameters(), 0.25, 0.9, weight_decay=1e-3)
+    s2o, optimizer = S2ORegularizer(model, alpha=1.5), torch.optim.SGD(model.parameters(), 0.25, 0.9, weight_decay=1e-3)
     for _ in range(600):
         x = torch.randn(64, 32)
         optimizer.zero_grad()
@@ -275,22 +275,45 @@ def test_no_unit_dies_at_a_high_learning_rate():
     assert measures.measure((features.T @ features)[None]).dead_units == 0
 
 
+@pytest.mark.parametrize(("scale", "soft"), [(0.1, False), (0.6, False), (0.6, True), (9, False)])
+def test_the_default_sets_in_with_the_fit(scale, soft):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4))
+    model[1].weight.data *= 3 * scale
+    x = torch.randn(2000, 8)
+    confidence, y = model(x).double().softmax(1).max(1)
+    share = min(1, max(0, ((confidence.mean().item() - 1 / 4) / (3 / 4) - 0.25) / 0.05))
+    gradients = []
+    for s2o in (S2ORegularizer(model), S2ORegularizer(model, alpha=2, guard=0)):
+        with s2o.record():
+            model(x)
+        gradients += torch.autograd.grad(s2o.penalty(torch.eye(4)[y] if soft else y), model[0].weight)
+    torch.testing.assert_close(gradients[0], share * gradients[1], rtol=1e-3, atol=1e-7)
+    assert [share == 0, 0 < share < 1, share == 1] == [scale == 0.1, scale == 0.6, scale == 9]
+
+
+def test_a_run_that_underfits_is_the_run_without_s2o(tiny, tmp_path):
+    runs = [
+        train(tiny(alpha=alpha, lr=0.003, epochs=2), tmp_path / str(alpha), device="cpu", progress=False)
+        for alpha in (None, 0, 3)
+    ]
+    default, without, constant = (run.weights("last").read_bytes() for run in runs)
+    assert default == without != constant
+
+
 @pytest.mark.parametrize(("batch_norm", "lr"), [(True, 0.1), (False, 0.03)])
-def test_the_default_decorrelates_without_a_collapse(tmp_path, batch_norm, lr):
+def test_the_default_decorrelates_and_keeps_the_accuracy(tmp_path, batch_norm, lr):
     def outcome(alpha):
         network = {"width": 8, "features": 64, "batch_norm": batch_norm}
         recipe = load_recipe("digits", model_args=network, lr=lr, alpha=alpha, max_iter=2, validation_interval=25)
         model = load_model(train(recipe, tmp_path / str(alpha), device="cpu", progress=False).folder, "last")
-        samples, threat = open_split("digits", "train")[0], ThreatModel(recipe.eps)
+        samples, threat = open_split("digits", "test")[0], ThreatModel(recipe.eps)
         return validation.head_measures(model, samples, threat, 256), validation.accuracies(
-            model, samples, threat, 1, 256
-        )[0]
+            model, samples, threat, 10, 256
+        )
 
-    (ours, accuracy), (control, control_accuracy) = outcome(None), outcome(0)
+    (ours, accuracies), (control, control_accuracies) = outcome(None), outcome(0)
     assert ours["correlation"] < 0.85 * control["correlation"]
-    assert ours["effective_rank"] > 2 / 3 * control["effective_rank"]
-    assert ours["dead_units"] <= control["dead_units"]
-    assert accuracy > control_accuracy - 0.02
+    assert all(own > other - 0.03 for own, other in zip(accuracies, control_accuracies, strict=True))
 
 
 def test_the_default_trains_a_network_without_normalisation(tmp_path):

@@ -357,6 +357,12 @@ def test_a_collapsed_run_goes_on_with_more_steps(options, choice, steps, monkeyp
     assert ["recovered" in record for record in history] == [False, choice == "recover", False]
 
 
+def test_a_collapse_before_any_peak_is_noticed(monkeypatch):
+    monkeypatch.setattr(validation, "accuracies", lambda *_: (0.3, 0.0))
+    with pytest.warns(UserWarning, match="epoch 1.*goes on with 2"):
+        fit(data=blobs(240), batch_size=4, method="fast", alpha=0)
+
+
 def test_divergence_keeps_the_last_good_weights():
     classifier, weights = classifier_for(cnn()), []
 

@@ -23,6 +23,8 @@ class S2O(Plugin):
         laplace = settings.form == "laplace"
         alpha = context.objective.soft_label_alpha if settings.alpha is None and not laplace else settings.alpha
         options: State = {"layers": settings.layers, "group": context.group} | settings.laplace
+        if laplace and alpha is None and not settings.layers and context.objective.laplace_onset:
+            options.setdefault("onset", context.objective.laplace_onset)
         self.regularizers = [S2ORegularizer(member, settings.form, alpha, **options) for member in context.members]
         first = self.regularizers[0]
         variant = vars(first.variant) if first.alpha and laplace else settings.laplace
