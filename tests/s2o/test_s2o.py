@@ -275,7 +275,7 @@ def test_no_unit_dies_at_a_high_learning_rate():
     assert measures.measure((features.T @ features)[None]).dead_units == 0
 
 
-@pytest.mark.parametrize(("scale", "soft"), [(0.1, False), (0.6, False), (0.6, True), (9, False)])
+@pytest.mark.parametrize(("scale", "soft"), [(0.1, False), (0.7, False), (0.7, True), (9, False)])
 def test_the_default_sets_in_with_the_fit(scale, soft):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 4))
     model[1].weight.data *= 3 * scale
@@ -288,7 +288,7 @@ def test_the_default_sets_in_with_the_fit(scale, soft):
             model(x)
         gradients += torch.autograd.grad(s2o.penalty(torch.eye(4)[y] if soft else y), model[0].weight)
     torch.testing.assert_close(gradients[0], share * gradients[1], rtol=1e-3, atol=1e-7)
-    assert [share == 0, 0 < share < 1, share == 1] == [scale == 0.1, scale == 0.6, scale == 9]
+    assert [share == 0, 0 < share < 1, share == 1] == [scale == 0.1, scale == 0.7, scale == 9]
 
 
 def test_a_run_that_underfits_is_the_run_without_s2o(tiny, tmp_path):
