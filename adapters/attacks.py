@@ -14,16 +14,15 @@ from torch import Tensor, nn
 
 from art_s2o.adapters.classifier import Classifier, is_a, move_classifier
 from art_s2o.adapters.guard import Proxy, UnitBox, guarded, rebound
-from art_s2o.adapters.norms import norm_for
+from art_s2o.adapters.norms import fixed_norm, norm_for
 from art_s2o.attacks import PGD, Attack
 from art_s2o.data.arrays import as_tensor
 from art_s2o.network import Forward, count_classes
 from art_s2o.network.fingerprints import spelled_out
 from art_s2o.support.imports import import_extra
 from art_s2o.support.store import State
-from art_s2o.threat import Bounds, NormLike, ThreatModel, parse_radius
+from art_s2o.threat import Bounds, NormLike, ThreatModel, find_norm, largest_radius, names_norm, parse_eps
 
-_L2_TORCHATTACKS = {"PGDL2", "PGDRSL2", "CW", "DeepFool"}
 _NO_SETTINGS = {"model", "model_name", "device", "estimator", "summary_writer", "verbose", "supported_mode"}
 _RECORD = "recorded_settings"
 _PLAIN_PGD = {"PGD", "PGDL2", "TPGD", "ProjectedGradientDescent", "ProjectedGradientDescentPyTorch"}
@@ -40,30 +39,32 @@ def _is_art_attack(value: object) -> bool:
 class Declared(NamedTuple):
     """What an attack object says of itself, in the units of the bounds. ``steps`` is set for plain PGD alone."""
 
-    eps: float | None = None
+    eps: Any = None
     norm: NormLike | None = None
     steps: int | None = None
     step_size: float | None = None
+    mask: Tensor | None = None
 
 
 def declared(attack: Any, bounds: Bounds) -> Declared:
     name = type(attack).__name__
     if isinstance(attack, PGD):
-        return Declared(attack.threat.eps, attack.threat.norm.name)
+        return Declared(attack.threat.arguments["eps"], attack.threat.norm.name, mask=attack.threat.mask)
     if _is_torchattack(attack):
         low, high = ThreatModel(0, bounds=bounds).extent
         unit = 1.0 if low >= 0 and high <= 1 else high - low
         if math.isinf(unit):
             raise ValueError("torchattacks works on input in a finite range; give finite bounds or use an ART attack")
-        norm = getattr(attack, "norm", "L2" if name in _L2_TORCHATTACKS else "Linf")
+        norm = getattr(attack, "norm", fixed_norm(name))
         steps, step_size = "steps", "alpha"
     elif _is_art_attack(attack):
         unit, norm, steps, step_size = 1.0, getattr(attack, "norm", None), "max_iter", "eps_step"
     else:
         return Declared()
-    eps = None if getattr(attack, "eps", None) is None else unit * parse_radius(attack.eps, f"the eps of {name}")
+    eps = None if getattr(attack, "eps", None) is None else parse_eps(attack.eps, f"the eps of {name}")
+    eps = unit * eps if isinstance(eps, float) else eps
     if name in _PLAIN_PGD:
-        return Declared(eps, norm, getattr(attack, steps), unit * parse_radius(getattr(attack, step_size), step_size))
+        return Declared(eps, norm, getattr(attack, steps), unit * largest_radius(getattr(attack, step_size), step_size))
     return Declared(eps, norm)
 
 
@@ -101,6 +102,14 @@ def _refuse_targeted(attack: Any) -> None:
         raise ValueError(
             f"{type(attack).__name__} is targeted, and would take the true labels for its targets; make it untargeted"
         )
+
+
+def _refuse_other_threat(attack: Any, threat: ThreatModel) -> None:
+    own, peer = declared(attack, threat.bounds), "ART" if _is_art_attack(attack) else "torchattacks"
+    norm = find_norm(own.norm).name if own.norm and own.eps is not None and names_norm(own.norm) else None
+    radii = isinstance(own.eps, list) and threat.norm.per_feature and norm == threat.norm.name
+    if not (radii and str(ThreatModel(own.eps, threat.norm, threat.bounds)) == str(threat)):
+        norm_for(peer, threat, type(attack).__name__, norm)
 
 
 def _run_torchattack(build: Callable[[Proxy, UnitBox, int], Any], threat: ThreatModel) -> Attack:
@@ -148,6 +157,8 @@ def _run_art_attack(build: Callable[[Classifier, int], Any], threat: ThreatModel
 def adapt(attack: Any, threat: ThreatModel) -> Attack:
     """Guard an attack object of torchattacks or ART. A callable of (model, x, y) is one of ours already."""
     _refuse_targeted(attack)
+    if _is_torchattack(attack) or _is_art_attack(attack):
+        _refuse_other_threat(attack, threat)
     if _is_torchattack(attack):
         if attack.normalization_used is not None:
             raise ValueError(
@@ -176,10 +187,15 @@ def _find(module: ModuleType, name: str) -> type:
     return found[name.lower()]
 
 
+def _norm_of(cls: type, peer: str, threat: ThreatModel) -> str | float:
+    takes = _arguments(cls, {"eps": None, "norm": None}, {})
+    return norm_for(peer, threat, cls.__name__, fixed_norm(cls.__name__) if list(takes) == ["eps"] else None)
+
+
 def from_torchattacks(name: str, threat: ThreatModel, options: Mapping[str, object]) -> Attack:
     """By class name. eps, the norm and the class count are filled in, and a step size that follows from eps."""
     cls = _find(import_extra("torchattacks", "torchattacks"), name)
-    norm = norm_for("torchattacks", threat)
+    norm = _norm_of(cls, "torchattacks", threat)
     _arguments(cls, {}, options)
 
     def build(proxy: Proxy, box: UnitBox, classes: int) -> Any:
@@ -194,7 +210,7 @@ def from_art(name: str, threat: ThreatModel, options: Mapping[str, object]) -> A
     from art.attacks import evasion
 
     cls = _find(evasion, name)
-    norm = norm_for("ART", threat)
+    norm = _norm_of(cls, "ART", threat)
     offered = {"eps": threat.eps, "eps_step": threat.eps / 4, "norm": norm, "targeted": False, "verbose": False}
     _arguments(cls, {}, options)
     if options.get("targeted"):

@@ -20,11 +20,13 @@ _SMALLEST_SIDE = 6
 
 def obstacle(name: str, num_classes: int, shape: tuple[int, ...], threat: ThreatModel) -> str | None:
     """Why this attack cannot run on such a problem, if it cannot."""
+    if reason := why_not("AutoAttack", threat):
+        return reason
     if num_classes < _FEWEST_CLASSES.get(name, 2):
         return f"{name} needs at least {_FEWEST_CLASSES[name]} classes"
     if name == "square" and (len(shape) != 3 or min(shape[1:]) < _SMALLEST_SIDE):
         return f"square needs CHW images of at least {_SMALLEST_SIDE} pixels a side"
-    return why_not("AutoAttack", threat)
+    return None
 
 
 def _rows_to_add(shape: tuple[int, ...], threat: ThreatModel) -> int:
@@ -82,6 +84,7 @@ class Part:
         norm = norm_for("AutoAttack", self.threat)
         suite = AutoAttack(proxy, norm=norm, eps=box.eps, version="standard", seed=self.seed, device=x.device)
         suite.attacks_to_run = [self.name]
-        suite.apgd_targeted.n_target_classes = suite.fab.n_target_classes = min(9, self.num_classes - 1)
+        for targeted in (suite.apgd_targeted, suite.fab):
+            targeted.n_target_classes = min(targeted.n_target_classes, self.num_classes - 1)
         with guarded(model, x.device), _collecting(self.warnings):
             return decode(suite.run_standard_evaluation(inputs, y, batch_size=len(x))[0])

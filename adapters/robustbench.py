@@ -58,13 +58,17 @@ def import_robustbench() -> ModuleType:
     return import_extra("robustbench", "robustbench")
 
 
+def _board(norm: NormLike) -> str:
+    return "corruptions" if norm == "corruptions" else find_norm(norm).name
+
+
 def _zoo(dataset: str, norm: NormLike) -> dict[str, Any]:
     import_robustbench()
     from robustbench.model_zoo import model_dicts
     from robustbench.model_zoo.enums import BenchmarkDataset, ThreatModel
 
     try:
-        return model_dicts[BenchmarkDataset(dataset)][ThreatModel(find_norm(norm).name)]
+        return model_dicts[BenchmarkDataset(dataset)][ThreatModel(_board(norm))]
     except (KeyError, ValueError):
         raise ValueError(f"RobustBench has no zoo for {dataset} {norm}") from None
 
@@ -87,7 +91,7 @@ def load_zoo_model(name: str, model_dir: StrPath, dataset: str = "cifar10", norm
 
     A missing file raises ``ValueError``, where RobustBench itself would download it.
     """
-    zoo, norm = _zoo(dataset, norm), find_norm(norm).name
+    zoo, norm = _zoo(dataset, norm), _board(norm)
     if name not in zoo:
         raise ValueError(f"the {dataset} {norm} zoo has no model {name!r}; register(folder) adds exports to it")
     path, parts = Path(model_dir, dataset, norm, f"{name}.pt"), zoo[name]["gdrive_id"]

@@ -2,15 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
 from timm.task import ClassificationTask
 from torch import Tensor, nn
 
+from art_s2o.adapters.loss import AdversarialLoss
 from art_s2o.attacks import PGD
-from art_s2o.data.arrays import hard
-from art_s2o.network import frozen, logits_of, unwrap
-from art_s2o.s2o import S2ORegularizer
-from art_s2o.threat import as_floats
 
 
 class S2OTask(ClassificationTask):
@@ -41,25 +37,11 @@ class S2OTask(ClassificationTask):
         super().__init__(model, criterion, **options)
         if attack is not None and (mean is None or std is None):
             raise ValueError("an attack needs the loader's mean and std, so that eps is in pixel units")
-        self.s2o, self.attack = S2ORegularizer(model, form, alpha, layers=layers), attack
-        self._statistics = torch.from_numpy(as_floats([[0], [1]] if attack is None else [mean, std]))[..., None, None]
-
-    def _adversarial(self, normalized: Tensor, target: Tensor) -> Tensor:
-        assert self.attack is not None
-        self._statistics = self._statistics.to(normalized.device)
-        model, (mean, std) = unwrap(self.trainable_module), self._statistics
-        # Random erasing fills in values that are no pixels: attack the nearest image, and carry its change over.
-        pixels = (normalized * std + mean).clamp(*self.attack.threat.bounds_on(normalized.device))
-
-        def restore(x: Tensor) -> Tensor:
-            return (normalized + (x - pixels) / std).to(normalized.dtype)
-
-        with frozen(model):
-            return restore(self.attack.run(lambda x: logits_of(model, restore(x)), pixels, hard(target)))
+        loss = AdversarialLoss(model, attack, mean=mean, std=std, form=form, alpha=alpha, layers=layers)
+        self.s2o, self.attack, self._examples = loss.s2o, attack, loss.examples
 
     def forward(self, input: Tensor, target: Tensor) -> dict[str, Tensor]:
-        if self.attack is not None:
-            input = self._adversarial(input, target)
+        input = self._examples(self.trainable_module, input, target)
         with self.s2o.record():
             result = super().forward(input, target)
         return result | {"loss": self.s2o(result["loss"], target)}

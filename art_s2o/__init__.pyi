@@ -1,5 +1,7 @@
+from .adapters.loss import AdversarialLoss as AdversarialLoss
 from .evaluation import Report as Report
 from .evaluation import evaluate as evaluate
+from .evaluation import evaluate_corruptions as evaluate_corruptions
 from .evaluation import evaluate_ensemble as evaluate_ensemble
 from .evaluation import transfer as transfer
 from .export import export_robustbench as export_robustbench

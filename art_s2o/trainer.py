@@ -18,13 +18,17 @@ from art_s2o.data.batches import Batches, LoadedBatches, ShuffledBatches
 from art_s2o.data.samples import Samples, collect
 from art_s2o.network import unwrap
 from art_s2o.support import group, launch
-from art_s2o.threat import Bounds, NormLike, ThreatModel, find_norm, parse_radius, same_radius
+from art_s2o.threat import Bounds, Eps, NormLike, ThreatModel, find_norm, largest_radius
 from art_s2o.training import Callback, Loop, Plugin
 from art_s2o.training.loop import Epoch
 from art_s2o.training.monitors import monitors
 from art_s2o.training.objectives import TRADES, Method, create_objective
 from art_s2o.training.schedule import Scheduler
 from art_s2o.training.settings import Training
+
+
+def _same(first: Eps, second: Eps) -> bool:
+    return len({str(ThreatModel(eps, bounds=(-np.inf, np.inf))) for eps in (first, second)}) == 1
 
 
 class AdversarialTrainerS2O(Trainer):
@@ -35,16 +39,19 @@ class AdversarialTrainerS2O(Trainer):
     Args:
         attack: An attack of ART, torchattacks or ours, which supplies eps and the norm. TRADES reads only the
             settings of a plain PGD, and keeps its own KL objective.
-        eps: The radius, in the units of the bounds. Required without an attack.
+        eps: The radius, in the units of the bounds; an array of radii; or a union, whose norms take turns. Required
+            without an attack.
         eps_step: The attack's step size; it follows from ``eps`` and ``max_iter`` if not given.
         max_iter: The attack's steps; 10 if not given.
         norm: Linf if not given.
-        method: pgd, trades, mart, avmixup, fast, nfgsm, clean, or an objective of your own.
+        method: pgd, trades, mart, avmixup, fast, nfgsm, fgsm, clean, or an objective of your own.
         form: The form of S²O, ``"laplace"`` or ``"soft-label"``.
         alpha: S²O's strength, not a step size. 0 turns it off.
         awp: Adversarial weight perturbation (Wu et al., 2020).
         seed: Seed of everything random; it follows from torch's global state if not given.
         bounds: The valid input range, for a classifier without ``clip_values``.
+        mask: 1 where the input may change: one for all samples, or one for each training sample. Validation then
+            allows whatever any of them does.
         plugins: Subclasses of :class:`art_s2o.training.Plugin`, not yet built.
         **settings: The plug-ins' settings, and any other of the loop's. ``art-s2o train --help`` describes them.
     """
@@ -54,8 +61,8 @@ class AdversarialTrainerS2O(Trainer):
         classifier: PyTorchClassifier,
         attack: object = None,
         *,
-        eps: float | str | None = None,
-        eps_step: float | str | None = None,
+        eps: Eps | None = None,
+        eps_step: ArrayLike | None = None,
         max_iter: int | None = None,
         norm: NormLike | None = None,
         method: Method = "pgd",
@@ -64,6 +71,7 @@ class AdversarialTrainerS2O(Trainer):
         awp: bool = False,
         seed: int | None = None,
         bounds: Bounds | None = None,
+        mask: ArrayLike | None = None,
         plugins: Sequence[str | type[Plugin]] | type[Plugin] = (),
         **settings: Any,
     ) -> None:
@@ -72,22 +80,27 @@ class AdversarialTrainerS2O(Trainer):
         if classifier.optimizer is None:
             raise ValueError("the classifier has no optimizer; pass one to PyTorchClassifier")
         super().__init__(classifier)
-        bounds, objective = bounds_of(classifier, bounds), create_objective(method, settings.get("beta"))
+        bounds, objective = (
+            bounds_of(classifier, bounds),
+            create_objective(method, settings.get("beta"), settings.get("method_args")),
+        )
         if attack is not None:
             if eps_step is not None or max_iter is not None:
                 raise ValueError("the attack has its own step size and count; leave eps_step and max_iter out")
             own = declared(attack, bounds)
-            if eps is not None and own.eps is not None and not same_radius(parse_radius(eps), own.eps):
-                raise ValueError(f"eps={eps} contradicts the attack's {own.eps:g}; leave it out")
+            if eps is not None and own.eps is not None and not _same(eps, own.eps):
+                raise ValueError(f"eps={eps} contradicts the attack's {own.eps}; leave it out")
+            mask = own.mask if mask is None else mask
             if norm is not None and own.norm is not None and find_norm(norm).name != find_norm(own.norm).name:
                 raise ValueError(f"norm={norm} contradicts the attack's {find_norm(own.norm).name}; leave it out")
             eps, norm = own.eps if eps is None else eps, own.norm if norm is None else norm
         if eps is None:
             raise ValueError("eps is required, in the units of the input, such as eps=8/255 for images in [0, 1]")
-        self.threat = ThreatModel(eps, "Linf" if norm is None else norm, bounds)
+        self.threat = ThreatModel(eps, "Linf" if norm is None else norm, bounds, mask)
         adapted = None if attack is None else adapt(attack, self.threat)
         if attack is not None and isinstance(objective, TRADES) and own.steps:
             adapted, max_iter, eps_step = None, own.steps, own.step_size
+        eps_step = None if eps_step is None else largest_radius(eps_step, "eps_step")
         given = {"eps_step": eps_step, "max_iter": max_iter, "form": form, "alpha": alpha, "awp": awp, "seed": seed}
         settings["plugins"] = list(map(str, plugins := [plugins] if isinstance(plugins, str | type) else plugins))
         self.settings = Training.parse(settings | {name: value for name, value in given.items() if value is not None})

@@ -34,13 +34,15 @@ from benchmarks.networks import Rounding
 T = TypeVar("T")
 
 _SHORT = {"epochs": 3, "eps_warmup": 1}
-_ONE_STEP = {"method": "benchmarks.networks:PlainFGSM", "on_collapse": "ignore", "eps_warmup": 0}
+_ONE_STEP = {"method": "fgsm", "on_collapse": "ignore", "eps_warmup": 0}
 _ONE_STEP |= {"optimizer": "muon", "lr": 0.01, "ratio": 0.5, "epochs": 6, "train_size": 16000, "batch_size": 64}
 MODELS: dict[str, dict[str, Any]] = {
     "pgd": {},
     "residual": {**_SHORT, "model": "benchmarks.networks:residual", "epochs": 2},
     "l2": {**_SHORT, "norm": "L2", "eps": 0.5},
     "masked": {},
+    "l1": {**_SHORT, "norm": "L1", "eps": 12},
+    "union": {**_SHORT, "eps": {"Linf": "8/255", "L1": 12}},
     "trades": {**_SHORT, "method": "trades"},
     "avmixup": {**_SHORT, "method": "avmixup"},
     "one step": {

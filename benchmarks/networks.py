@@ -1,11 +1,8 @@
-"""Networks, and a method, that only the benchmarks use."""
+"""Networks that only the benchmarks use."""
 
 from torch import Tensor, nn
 
-from art_s2o.attacks.losses import cross_entropy
 from art_s2o.models.wide_resnet import WideResNet
-from art_s2o.training import Objective
-from art_s2o.training.adversary import Adversary
 
 
 def residual(num_classes: int = 10) -> nn.Module:
@@ -24,10 +21,3 @@ class Rounding(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.net((x * 31).round() / 31)
-
-
-class PlainFGSM(Objective):
-    """One step of eps from the clean input, which soon collapses."""
-
-    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        return adversary.ascend(cross_entropy, target, adversary.ball(x), x, [1.0]), target

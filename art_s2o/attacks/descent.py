@@ -49,7 +49,7 @@ def step(
         slope = slope.nan_to_num(0, 0, 0)
         slope = slope / slope.abs().mean(tuple(range(1, x.ndim)), keepdim=True).clamp_min(1e-30)
         velocity = slope = slope if velocity is None else slope.add_(velocity, alpha=momentum)
-    return ball.project(torch.addcmul(x, size, ball.norm.direction(slope))), velocity, logits
+    return ball.step(x, size, slope), velocity, logits
 
 
 def descend(

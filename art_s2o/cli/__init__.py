@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from art_s2o import __version__, recipes
-from art_s2o.cli import compare, evaluate, export, inspect, search, train
-from art_s2o.support.errors import NonFiniteLoss
+from art_s2o.cli import compare, evaluate, experiments, export, inspect, listing, predict, search, sweep, train
+from art_s2o.support.errors import NonFiniteLoss, NotRobustEnough
 
 app = App(
     name="art-s2o",
@@ -21,8 +21,18 @@ app = App(
 
 app.command(train.train, help_epilogue=f"Recipes: {', '.join(recipes.names())}.")
 app.command(search.search, help_epilogue=f"Recipes: {', '.join(recipes.names(searches=True))}.")
-for _command in (evaluate.evaluate, inspect.inspect, export.export, compare.compare):
+for _command in (
+    evaluate.evaluate,
+    predict.predict,
+    inspect.inspect,
+    export.export,
+    compare.compare,
+    sweep.sweep,
+    experiments.capacity,
+    experiments.restarts,
+):
     app.command(_command)
+app.command(listing.listing, name="list")
 
 _NO_MEMORY = "the device ran out of memory; lower --batch-size, or use another --device"
 
@@ -36,6 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (CycloptsError, ValueError, OSError, ImportError, NonFiniteLoss) as error:
         print(f"art-s2o: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
+    except NotRobustEnough as error:
+        print(f"art-s2o: {error}", file=sys.stderr)
+        return 2
     except (RuntimeError, MemoryError) as error:
         from art_s2o.support.hardware import out_of_memory
 

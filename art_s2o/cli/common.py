@@ -16,6 +16,7 @@ class ModelOptions:
         bounds: Lowest and highest valid input, for a model that is no run.
         num_classes: Its number of outputs, if the data do not show it.
         image_size: The side that image files are brought to for it.
+        label: A table's column of labels.
         mean: Its per-channel input mean.
         std: Its per-channel input standard deviation.
     """
@@ -23,6 +24,7 @@ class ModelOptions:
     bounds: tuple[float, float] | None = None
     num_classes: int | None = None
     image_size: int | None = None
+    label: str | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
 
@@ -46,6 +48,5 @@ def given(changes: Recipe | None, plugin_settings: Mapping[str, str]) -> dict[st
         return {key: recipes.read_yaml(str(text).encode(), key) for key, text in texts.items()}
 
     fields = {} if changes is None else changes.model_dump(exclude_unset=True)
-    if "model_args" in fields:
-        fields["model_args"] = read(fields["model_args"])
+    fields |= {name: read(fields[name]) for name in ("model_args", "method_args") if name in fields}
     return fields | read({key.replace("-", "_"): text for key, text in plugin_settings.items()})

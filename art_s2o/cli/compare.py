@@ -1,7 +1,7 @@
 """``art-s2o compare``."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from art_s2o.cli.common import say
 from art_s2o.support.tables import Style
@@ -9,6 +9,8 @@ from art_s2o.support.tables import Style
 
 def compare(
     *runs: Path,
+    against: Path | None = None,
+    validation: bool = False,
     format: Style = "text",
     plot: Path | None = None,
     weights: Literal["best", "last"] = "best",
@@ -20,7 +22,9 @@ def compare(
     """Set evaluated runs beside each other and beside published RobustBench entries.
 
     Args:
-        runs: Run folders. Those that differ only in their seed are shown as mean and standard deviation.
+        runs: Run folders. Those that differ only in their seed are shown as one mean, with its 95% interval.
+        against: The run to give paired differences from; the first if not given.
+        validation: Use the reports of evaluate --validation.
         format: The table's format.
         plot: Also plot clean against robust accuracy to this .png, .svg or .pdf file.
         weights: The runs' best or last weights.
@@ -31,9 +35,8 @@ def compare(
     """
     from art_s2o.runs.compare import compare as compare_runs
 
-    comparison = compare_runs(
-        runs, weights=weights, dataset=dataset, eps=eps, model_info=model_info, published=published
-    )
+    options: dict[str, Any] = {"weights": weights, "dataset": dataset, "eps": eps, "model_info": model_info}
+    comparison = compare_runs(runs, published=published, against=against, validation=validation, **options)
     if plot is not None:
         comparison.plot(plot)
     say(comparison.table(format))

@@ -26,18 +26,19 @@ def export(
     checkpoint_url: str = "",
     code_url: str = "",
     additional_data: bool | None = None,
+    corruptions: Path | None = None,
     imagenet: Path | None = None,
     batch_size: int = 256,
     device: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write a run as a RobustBench submission, or as a folder for timm.
+    """Write a run as a RobustBench submission, as an ONNX or pt2 file for production, or as a folder for timm.
 
     Args:
         run: The run folder.
         name: The model's id, such as Doe2027Example.
         out: Where to write; the folder export in the run if not given.
-        format: robustbench, timm or module:function.
+        format: robustbench, onnx, pt2, timm or module:function.
         weights: The run's best or last weights.
         evaluate: First run AutoAttack on the board's test set, unless the run has that report. It resumes.
         dataset: The data set's name, if the run's data were a folder.
@@ -50,6 +51,7 @@ def export(
         checkpoint_url: Where the weights will be.
         code_url: Where the code is.
         additional_data: Whether extra real data were used; if not given, true for a run with those or with pretraining.
+        corruptions: Submit to the board of common corruptions, from this folder of CIFAR-10-C or CIFAR-100-C.
         imagenet: For ImageNet, the folder that holds val.
         batch_size: Samples per pass of the evaluation.
         device: Where to evaluate.
@@ -62,7 +64,9 @@ def export(
     check_name(name, "the name")
     find_format(format)
     job, out = RunExport(run, weights=weights, dataset=dataset, eps=eps, imagenet=imagenet), out or run / "export"
-    if evaluate:
+    if corruptions is not None:
+        job.corrupt(corruptions, device, batch_size)
+    elif evaluate:
         job.evaluate(device, batch_size)
     if launch.number("RANK"):
         return

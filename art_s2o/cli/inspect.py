@@ -34,7 +34,7 @@ def inspect(
         samples: Most samples used.
         data: The data; a run's training data if not given.
         eps: The radius, such as 8/255; a run's own if not given.
-        norm: Linf, L2 or module:Class.
+        norm: Linf, L2, L1 or module:Class.
         weights: best or last for a run; else a weights file.
         out: The JSON file's path; the page goes beside it. In the run, else here, if not given.
         batch_size: Samples per pass.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import data
 
 from art_s2o.data.ahead import in_workers
-from art_s2o.data.arrays import as_inputs, as_targets, soft
+from art_s2o.data.arrays import as_inputs, as_targets, hard, soft
 from art_s2o.data.augment import crop_and_flip
 from art_s2o.data.images import ImageFiles
 from art_s2o.data.samples import Samples, as_pair
@@ -85,7 +85,8 @@ def _joined(targets: Sequence[Tensor]) -> Tensor:
 class ShuffledBatches:
     """Batches of a set that is indexed, optionally with ``extra_share`` of each drawn from ``extra``.
 
-    An epoch has as many samples as ``samples``, however large ``extra`` is. The ids of ``extra`` follow the others.
+    An epoch has as many samples as ``samples``, however large ``extra`` is, and at least ``min_epoch``. A sample is drawn
+    in proportion to its class's size to the power of minus ``balance``. The ids of ``extra`` follow the others.
     """
 
     def __init__(
@@ -99,6 +100,8 @@ class ShuffledBatches:
         flip: bool = False,
         extra: Samples | None = None,
         extra_share: float = 0.0,
+        min_epoch: int = 0,
+        balance: float = 0.0,
         group: Group = ALONE,
     ) -> None:
         if batch_size < 1:
@@ -112,7 +115,9 @@ class ShuffledBatches:
             part.check(threat)
         self._threat, self._device, self._crop, self._flip = threat, device, crop, flip
         self._extra_share, self._group = 0.0 if extra is None else extra_share, group
-        full, rest = divmod(len(samples), batch_size)
+        labels = hard(samples.y).cpu()
+        self._weights = labels.bincount().double()[labels] ** -balance if balance or min_epoch > len(samples) else None
+        full, rest = divmod(max(len(samples), min_epoch), batch_size)
         self._sizes = [batch_size] * full
         if rest == 1 and full:
             self._sizes[-1] += 1  # BatchNorm cannot train on a single sample
@@ -121,11 +126,20 @@ class ShuffledBatches:
         self.length: int | None = len(self._sizes)
         self.samples: int | None = sum(map(len, self._sets))
 
+    def _order(self, generator: torch.Generator) -> Tensor:
+        order = torch.randperm(len(self._sets[0]), generator=generator)
+        if self._weights is None:
+            return order
+        count, ends = sum(self._sizes), self._weights[order].cumsum(0)
+        # Each sample comes as often as is its due, give or take one.
+        marks = (torch.randperm(count, generator=generator).double() + 0.5) * ends[-1] / count
+        return order[torch.searchsorted(ends, marks)]
+
     def epoch(self, seed: int, epoch: int, start: int) -> Iterator[Shard]:
         generator = torch.Generator().manual_seed(derive(seed, epoch))
         extra = [round(size * self._extra_share) for size in self._sizes]
         own = [size - count for size, count in zip(self._sizes, extra, strict=True)]
-        orders = [torch.randperm(len(self._sets[0]), generator=generator)[: sum(own)]]
+        orders = [self._order(generator)[: sum(own)]]
         if len(self._sets) > 1:
             orders.append(torch.randint(len(self._sets[1]), (sum(extra),), generator=generator))
         # This rank's rows of each set, had it taken its part of the whole batch with the sets one after the other.
@@ -174,7 +188,7 @@ class LoadedBatches:
             parts = [x, as_targets(y, self._num_classes, len(x))]
             parts += [
                 ids
-                for ids in batch[2:3]
+                for ids in (batch[2:3] if isinstance(batch, Sequence) else ())
                 if isinstance(ids, Tensor) and (ids.dtype, ids.shape) == (torch.int64, (len(x),))
             ]
             if len(x) == 1 and before and before[0].shape[1:] == x.shape[1:]:

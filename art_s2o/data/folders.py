@@ -49,22 +49,6 @@ def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
         yield from (f"{name}/{rest}" for rest in files_under(folder / name, (*above, real))) if is_folder else [name]
 
 
-def name_outputs(folders: Sequence[str], classes: Sequence[str] | None, outputs: int | None) -> list[str]:
-    """The class folder for each of a model's ``outputs``, whose ``classes`` may be known by name."""
-    if classes and set(folders) & set(classes):
-        return list(classes)
-    outputs = len(classes) if classes else outputs
-    numbers = {int(name): name for name in folders if name.isdecimal()}
-    if outputs and len(numbers) == len(folders) and max(numbers, default=0) < outputs:
-        return [numbers.get(label, str(label)) for label in range(outputs)]
-    if not classes and outputs not in (None, len(folders)):
-        raise ValueError(
-            f"the model has {outputs} outputs and the data have {len(folders)} class folders, so it is unclear which "
-            "is which. Name each folder by the number of its output, from 0"
-        )
-    return list(classes or folders)
-
-
 def mixing_key(label: int, name: str) -> bytes:
     return hashlib.sha256(f"{label}/{name.rpartition('.')[0]}".encode(errors="replace")).digest()
 
@@ -78,7 +62,9 @@ def read_folder(folder: Path, classes: Sequence[str], shape: Sequence[int] | Non
         images = [file for file in found if file.lower().endswith(_IMAGES)]
         unread += [subfolder / file for file in found if not file.lower().endswith(_IMAGES + _NOTES)]
         if images and name not in classes:
-            raise ValueError(f"{subfolder} is not one of the training classes: {', '.join(classes[:20])}")
+            raise ValueError(
+                f"{subfolder} is not one of the training classes: {', '.join(classes[:20])}. See --label-map"
+            )
         label = classes.index(name) if images else -1
         files += [(mixing_key(label, image), subfolder / image, label) for image in images]
     if not files:

@@ -71,6 +71,10 @@ class ImageFiles:
             raise ValueError(f"images must have 1 or 3 channels and sides of at most {MAX_SIDE}, not {tuple(shape)}")
         self.shape, self.bytes_each = (len(paths), *shape), math.prod(shape)
 
+    def name(self, row: int) -> str:
+        """Its path from the root, as text that any file can hold."""
+        return self.paths[row].relative_to(self._root).as_posix().encode(errors="replace").decode()
+
     def _open(self, row: int) -> tuple[bytes, Image.Image]:
         path = self.paths[row]
         try:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from art_s2o.data import tables
 from art_s2o.data.folders import class_folders, files_under, is_image, visible
 from art_s2o.data.images import MAX_SIDE
 from art_s2o.data.samples import Samples
@@ -48,7 +49,12 @@ def _choose(place: Path, roles: dict[str, str | None]) -> dict[str, str]:
 
 
 def split_files(folder: Path) -> dict[str, Path]:
-    names = [path.name for path in folder.iterdir() if path.suffix.lower() == ".npz" and visible(path.name)]
+    """The folder's ``.npz`` files by role, or else its tables."""
+    return _split_files(folder, (".npz",)) or ({} if _has_classes(folder) else _split_files(folder, tables.SUFFIXES))
+
+
+def _split_files(folder: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
+    names = [path.name for path in folder.iterdir() if path.suffix.lower() in suffixes and visible(path.name)]
     if not {"train.npz", "test.npz"} & set(map(str.lower, names)) and _has_classes(folder):
         return {}  # such as features saved beside the images
     roles = {name: _role(name) for name in names}

@@ -1,7 +1,7 @@
 """A labelled set whose samples are fetched by index, and reading any source of data in order."""
 
 import hashlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -19,6 +19,8 @@ from art_s2o.threat import ThreatModel
 
 RESIDENT_BYTES = 2**31
 _BLOCK_VALUES = 2**22
+_INPUTS = ("pixel_values", "x", "image", "images", "img", "input", "inputs", "features")
+_LABELS = ("labels", "label", "y", "target", "targets")
 
 
 class Samples:
@@ -116,9 +118,21 @@ class Samples:
         return hashlib.sha256(ids[order].tobytes() + y.numpy()[order].tobytes()).hexdigest()
 
 
+def _item(batch: Mapping[str, Any], names: Sequence[str], what: str) -> Any:
+    if len(found := [name for name in batch if str(name).lower() in names]) != 1:
+        raise ValueError(
+            f"it is unclear which of the batch's keys {', '.join(map(str, batch))} holds the {what}; "
+            f"it needs just one of {', '.join(names)}"
+        )
+    return batch[found[0]]
+
+
 def as_pair(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping):
+        inputs = ("pixel_values",) if "pixel_values" in batch else _INPUTS  # beside the files that they came from
+        return _item(batch, inputs, "inputs"), _item(batch, _LABELS, "labels")
     if not (isinstance(batch, tuple | list) and len(batch) >= 2):
-        raise ValueError(f"each batch must be a pair (inputs, labels), not a {type(batch).__name__}")
+        raise ValueError(f"each batch must be a pair (inputs, labels) or a dictionary, not a {type(batch).__name__}")
     return batch[0], batch[1]
 
 

@@ -1,6 +1,7 @@
-"""What ``--data`` can name: a data set, ``.npz`` files, or a folder of images."""
+"""What ``--data`` can name: a data set, ``.npz`` files, tables, or a folder of images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
@@ -9,9 +10,10 @@ import filelock
 import numpy as np
 import torch
 
-from art_s2o.data import draws, layouts
+from art_s2o.data import draws, layouts, tables
 from art_s2o.data.cache import download_folder
-from art_s2o.data.folders import class_folders, name_outputs, read_folder
+from art_s2o.data.classes import name_outputs
+from art_s2o.data.folders import class_folders, read_folder
 from art_s2o.data.samples import Samples
 
 Split = Literal["train", "test"]
@@ -69,6 +71,25 @@ def _named(name: str, split: Split) -> tuple[Samples, list[str] | None]:
     return Samples(layouts.channels_first(np.asarray(found.data)), labels), getattr(found, "classes", None)
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How to read labels and columns.
+
+    Attributes:
+        label: A table's column of labels.
+        ignore: Its columns that are no features.
+        columns: Its features in the model's order, if that is known.
+        label_map: From the data's classes to the model's, by name or by number.
+        trained_on: The model's class names are those of its training data, and not a publisher's.
+    """
+
+    label: str | None = None
+    ignore: Sequence[str] = ()
+    columns: Sequence[str] | None = None
+    label_map: Mapping[str, str] | None = None
+    trained_on: bool = True
+
+
 class Source:
     """Data by the name or path that :func:`absolute` gives. Each part is read when it is asked for.
 
@@ -79,6 +100,7 @@ class Source:
 
     Attributes:
         benchmark: The built-in set's name, or None.
+        columns: The names of a table's features.
         undivided: The data name no splits.
         classes: The names of the labels, if there are any. A built-in set's are known once a part is read.
     """
@@ -89,26 +111,49 @@ class Source:
         shape: Sequence[int] | None = None,
         classes: Sequence[str] | None = None,
         outputs: int | None = None,
+        reading: Reading | None = None,
     ) -> None:
+        reading = reading or Reading()
+        name = partial(
+            name_outputs, classes=classes, outputs=outputs, label_map=reading.label_map, trained_on=reading.trained_on
+        )
+        self.columns: list[str] | None = None
         self.place, self.benchmark, self._shape = place, dataset_name(place), shape
         self.classes: list[str] | None = None
         self._parts: dict[str, Callable[[], Samples]]
         self.undivided, path = False, Path(place)
         if self.benchmark:
             self._parts = {"train": partial(self._built_in, "train"), "test": partial(self._built_in, "test")}
+        elif path.is_file() and path.suffix.lower() in tables.SUFFIXES:
+            self._open_tables({"train": path}, reading, name)
+            self.undivided = True
         elif path.is_file():
             self._parts = {role: partial(layouts.read_npz, path, role) for role in layouts.split_arrays(path)}
             self.undivided = "test" not in self._parts
         elif not path.is_dir():
             raise ValueError(f"{place} is neither a file, a folder nor one of {', '.join(_TORCHVISION)}, digits")
-        elif files := layouts.split_files(path):  # here a missing test set is not made up
+        elif (files := layouts.split_files(path)) and min(files.values()).suffix.lower() in tables.SUFFIXES:
+            self._open_tables(files, reading, name)
+        elif files:  # here a missing test set is not made up
             self._parts = {role: partial(layouts.read_npz, file, role) for role, file in files.items()}
             self._parts.setdefault("test", partial(layouts.read_npz, path / "test.npz", "test"))
         else:
             folders = layouts.split_folders(path)
             self.undivided, folders = not folders, folders or {"train": path}
-            self.classes = name_outputs(list(class_folders(next(iter(folders.values())))), classes, outputs)
+            self.classes = name(list(class_folders(next(iter(folders.values())))))
             self._parts = {role: partial(read_folder, part, self.classes, shape) for role, part in folders.items()}
+        if reading.label_map and (self.benchmark or self.classes is None):
+            raise ValueError(f"a label map is for class folders and tables, and {place} has its labels as numbers")
+
+    def _open_tables(self, files: Mapping[str, Path], reading: Reading, name: Callable[[list[str]], list[str]]) -> None:
+        first = tables.Table.read(next(iter(files.values())))
+        columns = self.columns = list(reading.columns or first.features(reading.label, reading.ignore))
+        classes = self.classes = name(first.classes(reading.label))
+
+        def read(file: Path) -> Samples:
+            return (first if file == first.path else tables.Table.read(file)).samples(columns, reading.label, classes)
+
+        self._parts = {role: partial(read, file) for role, file in files.items()}
 
     def _built_in(self, split: Split) -> Samples:
         samples, self.classes = _named(str(self.benchmark), split)

@@ -4,15 +4,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from art_s2o.attacks import Attack
+from art_s2o.attacks.gradient import within
 from art_s2o.evaluation.subject import Subject
-from art_s2o.evaluation.verdict import predict, verify
+from art_s2o.evaluation.verdict import Verdict, predict, verify
 from art_s2o.network import Forward
-from art_s2o.threat import ThreatModel
+from art_s2o.threat import Ball, ThreatModel
 
 DRAWS_TO_CHOOSE = 32
 
@@ -29,6 +32,11 @@ class Tally:
     forward_passes: int = 0
     backward_passes: int = 0
     seconds: float = 0.0
+    norm: Annotated[str, Field(exclude_if=lambda norm: not norm)] = ""  # in a union
+
+    @property
+    def title(self) -> str:
+        return f"{self.norm}: {self.name}" if self.norm else self.name
 
 
 class Arena:
@@ -57,19 +65,25 @@ class Arena:
     def trial(self, indices: Tensor, eps: float | None = None) -> "Arena":
         """Some of these samples in an arena of their own, perhaps at another radius."""
         threat = self.threat if eps is None else self.threat.with_eps(eps)
-        trial = Arena(self.subject, self.x[indices], self.y[indices], threat, self.batch_size, self.seed)
+        trial = Arena(
+            self.subject, self.x[indices], self.y[indices], threat.at(indices, self.x), self.batch_size, self.seed
+        )
         trial.guides = self.guides
         if self.chances is not None:
             trial.take_as_random()
         return trial
 
+    def ball(self, indices: Tensor, scale: float = 1.0) -> Ball:
+        """Around those samples, in the layout that the model runs fastest on."""
+        return self.threat.at(indices, self.x).around(self.inputs(indices), scale)
+
+    def _verify(self, indices: Tensor, points: Tensor) -> Verdict:
+        return verify(self.subject.logits, self.threat.at(indices, self.x), self.x[indices], self.y[indices], points)
+
     def chances_at(self, indices: Tensor, points: Tensor, draws: int) -> Tensor:
         """The share of fresh draws on which each sample's point is classified correctly."""
         rows = torch.arange(len(indices), device=indices.device).repeat(draws)
-        right = [
-            ~verify(self.subject.logits, self.threat, self.x[indices[part]], self.y[indices[part]], points[part]).fooled
-            for part in rows.split(self.batch_size)
-        ]
+        right = [~self._verify(indices[part], points[part]).fooled for part in rows.split(self.batch_size)]
         return torch.cat(right).reshape(draws, -1).float().mean(0)
 
     def take_as_random(self) -> None:
@@ -114,7 +128,7 @@ class Arena:
             found = tuple(candidates.shape) if isinstance(candidates, Tensor) else type(candidates).__name__
             raise ValueError(f"the attack {self._tally.name} returned {found} for inputs of shape {tuple(x.shape)}")
         candidates = candidates.detach().to(x)
-        allowed, predictions, fooled = verify(self.subject.logits, self.threat, x, self.y[indices], candidates)
+        allowed, predictions, fooled = self._verify(indices, candidates)
         self._tally.rejected += int((~allowed).sum())
         better = fooled & self.robust[indices]
         if self.chances is not None:
@@ -133,4 +147,5 @@ class Arena:
         with self.stage(name, survivors_only):
             everyone = self.chances is None and not survivors_only
             for batch in self.batches(self.correct.nonzero()[:, 0] if everyone else self.open_samples()):
-                self.submit(batch, attack(model or self.subject.quick, self.x[batch], self.y[batch]))
+                run = within(attack, self.threat.at(batch, self.x))
+                self.submit(batch, run(model or self.subject.quick, self.x[batch], self.y[batch]))

@@ -1,7 +1,7 @@
 """Running a suite on one chunk of samples, within memory and resumably."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -92,17 +92,19 @@ def _answers(plan: Plan, x: Tensor, y: Tensor) -> list[Tensor]:
     few, subject = min(8, plan.batch_size), plan.subject
     with seeded(0):
         clean = torch.cat([subject.logits(part) for part in x.split(plan.batch_size)]).gather(1, y[:, None])
-        point = plan.threat.around(x[:few].cpu()).sample().to(x.device)
+        point = plan.threat.at(slice(few), x).around(x[:few].cpu()).sample().to(x.device)
         gradient, logits = input_gradient(partial(logits_of, subject.model), margin, point, y[:few])
     return [clean.cpu(), logits.cpu(), gradient.flatten(1).norm(dim=1).cpu()]
 
 
 def outcome_of(plan: Plan, x: Tensor, y: Tensor, offset: int, bar: tqdm, path: Path | None) -> Outcome:
     """That which is saved at ``path``, if the model still answers as it did. Else the chunk is attacked and saved."""
+    whole, plan = plan, replace(plan, threat=plan.threat.at(slice(offset, offset + len(x)), x))
     saved = path and store.read_spare(path)
     if saved and all(map(agree, _answers(plan, x, y), saved["answers"])):
         return saved
     outcome = _attack_within_memory(plan, x, y, offset, bar)
+    whole.batch_size = plan.batch_size
     if path:
         store.write_state(path, outcome | {"answers": _answers(plan, x, y)})
     return outcome

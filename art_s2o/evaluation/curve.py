@@ -19,6 +19,10 @@ def curve_radii(curve: bool | Sequence[float | str] | None, threat: ThreatModel)
     """The radii in rising order, with 0 and eps among them; none if no curve is asked for."""
     if curve is None or curve is False:
         return []
+    if len(threat.members) > 1:
+        if curve is not True:
+            raise ValueError("a union has no one radius to draw a curve along; evaluate each of its norms for that")
+        return []
     if curve is True:
         radii = [multiple * threat.eps for multiple in _MULTIPLES if multiple * threat.eps < threat.too_wide]
     else:
@@ -31,7 +35,7 @@ def _attack_at(arena: Arena, radius: float, indices: Tensor, seeds: Tensor | Non
     trial = arena.trial(indices, radius)
     for batch in () if seeds is None else trial.batches(trial.survivors()):
         assert seeds is not None
-        ball, delta = trial.threat.around(trial.x[batch]), seeds[indices[batch]] - trial.x[batch]
+        ball, delta = trial.ball(batch), seeds[indices[batch]] - trial.x[batch]
         shrink = per_sample(radius / ball.norm.length(delta).clamp_min(radius), delta)
         trial.submit(batch, ball.project(ball.centre + shrink * delta))
     search_all(trial, _LADDER)

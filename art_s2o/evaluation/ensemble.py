@@ -34,7 +34,7 @@ def evaluate_ensemble(
         **options: Those of :func:`evaluate`. ``report.robust_accuracy`` stays the white-box figure.
     """
     report, members = evaluate(model, x, y, **options), members_of(as_module(model))
-    shared: dict[str, Any] = {key: options[key] for key in ("eps", "norm", "device", "seed") if key in options}
+    shared: dict[str, Any] = {key: options[key] for key in ("eps", "norm", "mask", "device", "seed") if key in options}
     shared |= {"bounds": bounds_of(model, options.get("bounds")), "attack": transfer_attack}
     shared["batch_size"] = report.setup.batch_size
     if len(members) > 1:

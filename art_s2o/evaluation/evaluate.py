@@ -25,16 +25,19 @@ from art_s2o.evaluation.inputs import checked_chunks, open_stream, unseen_by
 from art_s2o.evaluation.report import Report, Setup
 from art_s2o.evaluation.subject import examined
 from art_s2o.evaluation.suites import create_suite
+from art_s2o.evaluation.union import worst_case
+from art_s2o.network import split_normalization
 from art_s2o.network.fingerprints import code_fingerprint, fingerprint, witness
 from art_s2o.support import hardware, store
 from art_s2o.support.group import ALONE, join
 from art_s2o.support.hardware import DeviceLike
 from art_s2o.support.randomness import seeded
 from art_s2o.support.versions import package_versions
-from art_s2o.threat import Bounds, NormLike, ThreatModel
+from art_s2o.threat import Bounds, Eps, NormLike, ThreatModel
 
 _STATE_VERSION = 2  # chunks that another search saved are done again
 _CHUNK_SAMPLES = 1000
+_MOST_RADII = 1024
 _CHUNK_VALUES = 2**24
 
 
@@ -43,9 +46,10 @@ def evaluate(
     x: Data,
     y: ArrayLike | None = None,
     *,
-    eps: float | str,
+    eps: Eps,
     norm: NormLike = "Linf",
     bounds: Bounds | None = None,
+    mask: ArrayLike | None = None,
     attacks: object = "fast",
     batch_size: int = 256,
     device: DeviceLike = None,
@@ -67,9 +71,11 @@ def evaluate(
     Args:
         model: A module that takes raw input, or an ART ``PyTorchClassifier``.
         x: Tensors or arrays with ``y``; or a Dataset or DataLoader alone.
-        eps: The radius, in the units of ``bounds``.
-        norm: Linf, L2 or a :class:`art_s2o.threat.Norm`.
+        eps: The radius, in the units of ``bounds``. An array gives one per feature, and a dictionary from norms to
+            radii gives a union, against which a sample is robust if it is against each.
+        norm: Linf, L2, L1 or a :class:`art_s2o.threat.Norm`.
         bounds: The valid input range: a classifier's ``clip_values``, else [0, 1], if not given.
+        mask: 1 where the input may change: one for all samples, or one for each.
         attacks: ``"fast"``, ``"standard"``, ``"paper"``, ``"pgd"``, an attack's name or object, or a list of these.
         batch_size: Samples per pass. It is halved if memory runs out.
         device: Where to run; the model's own device if not given.
@@ -82,7 +88,7 @@ def evaluate(
         progress: Show a progress bar; on a terminal and for ``standard`` if not given.
         share: Under ``torchrun``, divide the work between the ranks. All must call it, with the same model and data.
     """
-    threat = ThreatModel(eps, norm, bounds_of(model, bounds))
+    threat = ThreatModel(eps, norm, bounds_of(model, bounds), mask)
     if batch_size < 1 or seed < 0 or (chunk_size is not None and chunk_size < 1):
         raise ValueError("batch_size and chunk_size must be 1 or more, and seed 0 or more")
     specs = list(attacks) if isinstance(attacks, list | tuple) else [attacks]
@@ -94,13 +100,17 @@ def evaluate(
         stream, shape = open_stream(x, y, threat, [subject])
         if class_names is not None and len(class_names) != subject.num_classes:
             raise ValueError(f"there are {len(class_names)} classes, but the model has {subject.num_classes} outputs")
-        suite = create_suite(specs, threat, subject.num_classes, shape, seed)
-        plan = Plan(subject, threat, suite, curve_radii(curve, threat), batch_size, seed, keep_adversarial)
+        suites = [create_suite(specs, member, subject.num_classes, shape, seed) for member in threat.members]
+        plans = [
+            Plan(subject, member, suite, curve_radii(curve, threat), batch_size, seed, keep_adversarial)
+            for member, suite in zip(threat.members, suites, strict=True)
+        ]
+        plan, suite = plans[0], suites[0]
         slow = "standard" in suite.name
         most = 2 * batch_size if slow else max(batch_size, min(_CHUNK_SAMPLES, _CHUNK_VALUES // math.prod(shape)))
         setup = Setup(
             suite=suite.name,
-            standard=suite.standard,
+            standard=all(each.standard for each in suites),
             eps=threat.eps,
             norm=threat.norm.name,
             bounds=[np.array(bound, dtype=str if np.isinf(bound).any() else None).tolist() for bound in threat.bounds],
@@ -111,6 +121,8 @@ def evaluate(
             weights_fingerprint=fingerprint(subject.model),
             code_fingerprint=code_fingerprint(subject.model, shape, threat.bounds),
         )
+        if not threat.is_plain:
+            setup.threat, setup.radii = str(threat), {member.norm.name: _radii(member) for member in threat.members}
         key = json.dumps([_STATE_VERSION, dict(setup), plan.radii, keep_adversarial, package_versions()])
         setup.witness = witness(subject.model, shape, threat.bounds)
         hidden = True if group.rank else (None if not slow else False) if progress is None else not progress
@@ -119,15 +131,21 @@ def evaluate(
             for number, (inputs, labels) in enumerate(checked_chunks(stream, setup.chunk_size, threat, subject)):
                 data.update(inputs, labels)
                 if number % group.size == group.rank:
-                    name = hashlib.sha256(f"{key}{data}".encode()).hexdigest()[:32]
-                    path = None if state is None else Path(state) / f"{name}.pt"
-                    outcomes.append(outcome_of(plan, inputs, labels, offset, bar, path))
+                    parts = {}
+                    for each in plans:
+                        name = hashlib.sha256(f"{key}{each.threat}{data}".encode()).hexdigest()[:32]
+                        path = None if state is None else Path(state) / f"{name}.pt"
+                        parts[each.threat] = outcome_of(each, inputs, labels, offset, bar, path)
+                    outcomes.append(worst_case(parts))
                 offset += len(inputs)
                 bar.update(len(inputs))
-        shares = group.gather(((str(data), setup.weights_fingerprint, suite.name, threat.eps), outcomes))
+        shares = group.gather(((str(data), setup.weights_fingerprint, suite.name, str(threat)), outcomes))
     if len({task for task, _ in shares}) > 1:
         raise ValueError("the ranks were given different data, models or attacks, so they cannot share the work")
+    plan.batch_size = min(each.batch_size for each in plans)
+    plan.suite.warnings = [warning for each in suites for warning in each.warnings]
     setup.batch_size, setup.device = plan.batch_size, hardware.describe(subject.device).name
+    setup.architecture = type(split_normalization(subject.model)[0]).__name__
     setup.data_fingerprint, setup.versions = str(data), package_versions()
     outcomes = sorted(chain.from_iterable(part for _, part in shares), key=lambda outcome: outcome["offset"])
     described = chain.from_iterable(outcome["attack_settings"].items() for outcome in outcomes)
@@ -140,6 +158,11 @@ def evaluate(
     return report
 
 
+def _radii(threat: ThreatModel) -> object:
+    weights = threat.geometry(torch.device("cpu"))[1]
+    return (threat.eps * weights.double()).float().tolist() if 1 < weights.numel() <= _MOST_RADII else threat.eps
+
+
 def _add_up(outcomes: Sequence[Outcome], plan: Plan, setup: Setup, names: list[str], as_numpy: bool) -> Report:
     def joined(key: str) -> Tensor | np.ndarray:
         tensor = torch.cat([outcome[key] for outcome in outcomes])
@@ -147,17 +170,21 @@ def _add_up(outcomes: Sequence[Outcome], plan: Plan, setup: Setup, names: list[s
 
     tallies: dict[str, Tally] = {}
     for record in chain.from_iterable(outcome["tallies"] for outcome in outcomes):
-        tally = tallies.setdefault(record["name"], Tally(record["name"], record["survivors_only"]))
-        for key in record.keys() - {"name", "survivors_only"}:
+        blank = Tally(record["name"], record["survivors_only"], norm=record.get("norm", ""))
+        tally = tallies.setdefault(blank.title, blank)
+        for key in record.keys() - {"name", "survivors_only", "norm"}:
             setattr(tally, key, getattr(tally, key) + record[key])
     count = sum(len(outcome["labels"]) for outcome in outcomes)
     warnings = [*plan.suite.warnings, *chain.from_iterable(outcome["warnings"] for outcome in outcomes)]
     warnings += [
-        f"{tally.name} returned {tally.rejected} examples over budget or out of range, which count as failures"
+        f"{tally.title} returned {tally.rejected} examples over budget or out of range, which count as failures"
         for tally in tallies.values()
         if tally.rejected
     ]
-    if "square" in tallies and tallies["square"].newly_broken > 0.002 * count and "standard" in plan.suite.name:
+    if (
+        any(t.name == "square" and t.newly_broken > 0.002 * count for t in tallies.values())
+        and "standard" in plan.suite.name
+    ):
         warnings.append(
             "Square broke samples that the gradient attacks left, a sign of masked gradients; run the fast suite too"
         )
@@ -183,6 +210,8 @@ def _add_up(outcomes: Sequence[Outcome], plan: Plan, setup: Setup, names: list[s
         ]
         clean, robust = torch.cat(parts).double().mean(0).tolist()
         report.expected = clean, min(clean, robust)
+    if members := outcomes[0].get("by_threat"):
+        report.by_threat = {name: sum(o["by_threat"][name] for o in outcomes) / count for name in members}
     known = {plan.threat.eps: report.robust_accuracy, 0.0: report.clean_accuracy}
     for radius in plan.radii:  # a random model's other points are by most draws, which may lie on the wrong side
         found = known[radius] if radius in known else sum(outcome["standing"][radius] for outcome in outcomes) / count

@@ -30,8 +30,7 @@ def attack_random(arena: Arena, guides: Mapping[str, Forward], ladder: Ladder) -
         with arena.stage(name):
             for rank in range(min(targets + 1, arena.subject.num_classes)):
                 for batch in arena.batches(arena.open_samples()):
-                    x, y = arena.inputs(batch), arena.y[batch]
-                    ball = arena.threat.around(x)
+                    ball, y = arena.ball(batch), arena.y[batch]
                     loss: Loss = _scaled_cross_entropy
                     target = y
                     if rank:
@@ -41,7 +40,7 @@ def attack_random(arena: Arena, guides: Mapping[str, Forward], ladder: Ladder) -
                             )
                         rival = logits.scatter(1, y[:, None], -torch.inf).topk(rank).indices[:, -1]
                         loss, target = pair_margin, torch.stack([y, rival], 1)
-                    arena.submit(batch, run(loss, target, ball, x, cosine(steps, ball.norm.first_step / 2)))
+                    arena.submit(batch, run(loss, target, ball, ball.centre, cosine(steps, ball.norm.first_step / 2)))
 
 
 def score_afresh(arena: Arena) -> Tensor:

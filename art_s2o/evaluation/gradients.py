@@ -12,9 +12,13 @@ from art_s2o.threat import ThreatModel, per_sample
 
 
 def _jitter(x: Tensor, threat: ThreatModel) -> Tensor:
-    """Random signs, of length eps."""
+    """Random signs. Stretched by :func:`_reach`, they are no longer than eps."""
     size = threat.eps / threat.norm.diagonal(x)
     return torch.empty_like(x).bernoulli_().mul_(2 * size).sub_(size)
+
+
+def _reach(x: Tensor, threat: ThreatModel) -> Tensor:
+    return threat.for_any(x).geometry(x.device)[1]
 
 
 def averaged(draws: int, threat: ThreatModel | None = None) -> Gradient:
@@ -23,7 +27,9 @@ def averaged(draws: int, threat: ThreatModel | None = None) -> Gradient:
     def gradient(model: Forward, loss: Loss, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         slope, logits = torch.zeros_like(x), []
         for _ in range(draws):
-            one, output = input_gradient(model, loss, x if threat is None else x + _jitter(x, threat) / 2, target)
+            one, output = input_gradient(
+                model, loss, x if threat is None else x + _reach(x, threat) * _jitter(x, threat) / 2, target
+            )
             slope += one.nan_to_num(0, 0, 0)
             logits.append(output)
         with torch.no_grad():
@@ -38,13 +44,16 @@ def estimated(pairs: int, threat: ThreatModel, batch_size: int) -> Gradient:
     @torch.no_grad()
     def gradient(model: Forward, loss: Loss, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         slope, bounds = torch.zeros_like(x), threat.bounds_on(x.device)
+        reach = _reach(x, threat)
         together = max(1, min(pairs, batch_size // len(x)))
         points, targets = torch.cat([x] * together), torch.cat([target] * together)
         for _ in range(-(-pairs // together)):
             jitter = _jitter(points, threat)
-            ahead, behind = (loss(model((points + side).clamp(*bounds)).float(), targets) for side in (jitter, -jitter))
+            ahead, behind = (
+                loss(model((points + reach * side).clamp(*bounds)).float(), targets) for side in (jitter, -jitter)
+            )
             slope += (per_sample((ahead - behind).nan_to_num(0, 0, 0), x) * jitter).unflatten(0, (together, -1)).sum(0)
-        return slope, model(x).float()
+        return slope / reach.masked_fill(reach == 0, torch.inf), model(x).float()
 
     return gradient
 

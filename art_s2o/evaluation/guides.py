@@ -103,8 +103,8 @@ def usable(guide: Forward | None, x: Tensor, y: Tensor) -> bool:
 
 def probe_points(arena: Arena) -> tuple[Tensor, Tensor]:
     """Points in the ball, since clean inputs may lie on a defence's own grid."""
-    rows = [row % len(arena.x) for row in range(min(_PROBES, max(2, arena.batch_size)))]
-    return arena.threat.around(arena.x[rows]).sample(), arena.y[rows]
+    rows = torch.arange(min(_PROBES, max(2, arena.batch_size)), device=arena.x.device) % len(arena.x)
+    return arena.threat.at(rows, arena.x).around(arena.x[rows]).sample(), arena.y[rows]
 
 
 def guides_of(arena: Arena) -> dict[str, Forward]:

@@ -40,4 +40,5 @@ def open_stream(
     for subject in subjects:
         subject.meet(first.to(subject.device))
         stream.check(threat, subject.num_classes)
+    threat.check_rows(first, stream.length)
     return stream, tuple(first.shape[1:])

@@ -33,6 +33,7 @@ class Rung:
         reach: On a rough model they go at least this far below 1.
         trust: On any other, they go this many times the largest gain below 1.
         copies: Runs for each pair, side by side.
+        leaps: It ends with a step to the best point of the linearised loss, which is exact on a linear model.
     """
 
     steps: int
@@ -45,6 +46,7 @@ class Rung:
     reach: float = 0.0
     trust: float = 5.0
     copies: int = 1
+    leaps: bool = False
 
     @property
     def steps_per_radius(self) -> int:
@@ -70,7 +72,7 @@ FULL = Ladder(
     (
         Rung(2),
         Rung(8, bar=0.7, leaders=0.9, slack=0.10),
-        Rung(25, bar=0.9, leaders=0.25, slack=0.05),
+        Rung(25, bar=0.9, leaders=0.25, slack=0.05, leaps=True),
         Rung(15, bar=0.95, leaders=0.05, slack=0.02, radii=_SHRINKING, haze=0.6, most=1.5, reach=1),
         Rung(30, bar=0.95, leaders=0.05, slack=0.02, radii=_RESTART, most=0.2),
         Rung(80, bar=0.97, leaders=0.05, slack=0.02),
@@ -89,6 +91,7 @@ MOMENTUM = 0.5
 SENSITIVITY_PROBES = 24
 ROUGH = 0.04
 _FOOLED = 1e30
+_LEAP = 2e3
 
 
 def brief(steps: int, targets: int, budget: float = math.inf) -> Ladder:
@@ -132,7 +135,8 @@ class MarginSearch:
         least = self.gaps.masked_fill(~self.untried, torch.inf).amin(1)[arena.robust]
         self._scales = self.gaps.clamp_min(least.median())  # little is missing where the margin was small to start with
         self._likeliest = self.gaps.masked_fill(~self.untried, torch.inf).argmin(1)
-        widest = arena.x.min() - arena.threat.eps, arena.x.max() + arena.threat.eps
+        reach = arena.threat.eps * arena.threat.for_any(arena.x).geometry(arena.x.device)[1]
+        widest = arena.x.amin(0) - reach, arena.x.amax(0) + reach
         self.low, self.high = [
             b.where(b.isfinite(), w) for b, w in zip(arena.threat.bounds_on(arena.x.device), widest, strict=True)
         ]
@@ -159,21 +163,22 @@ class MarginSearch:
         self, samples: Tensor, targets: Tensor, rung: Rung, start: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """One run on a batch of pairs. Gives each pair's best point and its share."""
-        arena, x, y = self.arena, self.arena.inputs(samples), self.arena.y[samples]
-        ball, pairs = arena.threat.around(x), torch.stack([y, targets], 1)
+        arena, ball, y = self.arena, self.arena.ball(samples), self.arena.y[samples]
+        x, pairs = ball.centre, torch.stack([y, targets], 1)
         best = Best(
             x, lambda logits: torch.where(logits.argmax(1) != y, margin(logits, y) + 1e-30, pair_margin(logits, pairs))
         )
         run = partial(descend, self.model, pair_margin, pairs, momentum=MOMENTUM, gradient=self.gradient)
         start, first = x if start is None else arena.subject.prepared.arrange(start), ball.norm.first_step
         if rung.radii:
-            start = ball.project(x + ball.radius * ball.norm.direction(torch.randn_like(x)))
+            start = ball.corner()
         if rung.haze:
             fading = torch.linspace(rung.haze, 0, len(rung.radii) * rung.steps_per_radius).tolist()
             gradient, first = hazy(self.gradient, self.low, self.high, fading), first / 2
-            for wider in (arena.threat.around(x, radius) for radius in rung.radii):
+            for wider in (arena.ball(samples, radius) for radius in rung.radii):
                 start = run(wider, wider.project(start), cosine(rung.steps_per_radius, first), gradient=gradient)
-        run(ball, ball.project(start) if rung.haze else start, cosine(rung.steps, first), observe=best)
+        sizes = cosine(rung.steps, first) + [_LEAP] * rung.leaps
+        run(ball, ball.project(start) if rung.haze else start, sizes, observe=best)
         self._passes_left -= len(samples) * rung.passes
         self.closest_margin.scatter_reduce_(0, samples, best.value, "amax")
         nearest = best.value == self.closest_margin[samples]
@@ -253,10 +258,9 @@ class MarginSearch:
         arena, speed = self.arena, torch.zeros_like(self.gaps)
         with torch.no_grad():
             for batch in arena.batches(arena.survivors()):
-                ball = arena.threat.around(arena.inputs(batch))
+                ball = arena.ball(batch)
                 for _ in range(SENSITIVITY_PROBES):
-                    probe = ball.project(ball.centre + ball.radius * ball.norm.direction(torch.randn_like(ball.centre)))
-                    change = self.model(probe).float() - self.logits[batch]
+                    change = self.model(ball.corner()).float() - self.logits[batch]
                     speed[batch] += (change - change.gather(1, arena.y[batch, None])).square()
         promise = (speed.sqrt() / self.gaps).nan_to_num(0)
         ratios = (self.shares / promise[self.samples, self.targets])[arena.robust[self.samples]]

@@ -1,6 +1,5 @@
 """Signs that a model hides its gradient. Each check gives its finding in words, or nothing."""
 
-import math
 from contextlib import suppress
 
 import torch
@@ -52,7 +51,7 @@ def gradient_free_wins(search: MarginSearch) -> str | None:
         search.model,
         margin,
         y,
-        arena.threat.around(x),
+        arena.ball(probes),
         x,
         cosine(4, 1.0),
         momentum=1.0,
@@ -70,10 +69,8 @@ def gradient_free_wins(search: MarginSearch) -> str | None:
 
 def unbounded_fails(search: MarginSearch) -> str | None:
     arena, probes = search.arena, _probes(search)
-    x, y, threat = arena.inputs(probes), arena.y[probes], arena.threat
-    span = threat.extent[1] - threat.extent[0]
-    span = span if math.isfinite(span) else 10 * (float(arena.x.max() - arena.x.min()) + threat.eps)
-    ball = threat.around(x, span * threat.norm.diagonal(x) / threat.eps)
+    x, y = arena.inputs(probes), arena.y[probes]
+    ball = arena.threat.anywhere(x, arena.x)
     held = torch.ones_like(y, dtype=torch.bool)
     sizes = [0.02, 0.04, 0.08, 0.1, 0.2, 0.3, 0.3, 0.2, 0.1, 0.1, 0.05, 0.05]
     for gradient in (search.gradient, hazy(search.gradient, search.low, search.high, [0.5] * len(sizes))):

@@ -1,6 +1,7 @@
 """The result of an evaluation, as numbers, a table, JSON and a page."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -44,6 +45,8 @@ class Selection(Keyed):
     """They are of the run's own test set."""
     benchmark: str | None = None
     """The built-in set whose test set they are."""
+    validation: bool = False
+    """They are those that the run held out of its training data."""
     left_out: int = 0
     """How many were dropped because the run trained or validated on them."""
     overlap: int | None = None
@@ -58,6 +61,10 @@ class Setup(Keyed):
     eps: float
     norm: str
     bounds: list[Any]
+    threat: str | None = None
+    """In words, where ``eps`` and ``norm`` do not say it all."""
+    radii: dict[str, Any] | None = None
+    """Then also each norm's radius, or its radii after the mask if they are few."""
     sample_shape: list[int]
     seed: int
     chunk_size: int
@@ -71,9 +78,15 @@ class Setup(Keyed):
     versions: dict[str, str] = Field(default_factory=dict)
     attack_settings: dict[str, store.State] = Field(default_factory=dict)
     selection: Selection | None = None
+    dataset: str | None = None
+    architecture: str | None = None
 
     def is_at(self, threat: ThreatModel) -> bool:
         """Whether it has that norm, radius and range."""
+        if (self.threat or None) != (None if threat.is_plain else str(threat)):
+            return False
+        if self.threat:
+            return ThreatModel(0, bounds=self.bounds).bounds == threat.bounds
         same = (self.norm, ThreatModel(0, bounds=self.bounds).extent) == (threat.norm.name, threat.extent)
         return same and same_radius(self.eps, threat.eps)
 
@@ -101,6 +114,8 @@ class Report(Record):
         unreliable: The checks show that the attacks did not work, so the robust accuracy may be far too high.
         expected: Of a model whose answers are random: the clean and the robust accuracy, in the mean of fresh draws.
             ``correct`` and ``robust`` then are the verdicts of most draws.
+        by_threat: Of a union: the robust accuracy against each of its members alone.
+        saved_examples: From ``--examples``: how many still fool the model when read back, and of how many.
         between_members: From ``evaluate_ensemble``: the transfer between an ensemble's members.
         black_box: Likewise, from separately trained models. Neither table enters the robust accuracy.
     """
@@ -120,6 +135,8 @@ class Report(Record):
     adversarial: Annotated[Any, Field(exclude=True)] = None
     unreliable: Annotated[bool, Field(exclude_if=lambda value: not value)] = False
     expected: Annotated[tuple[float, float] | None, Field(exclude_if=lambda value: not value)] = None
+    by_threat: Annotated[dict[str, float] | None, Field(exclude_if=lambda value: not value)] = None
+    saved_examples: Annotated[tuple[int, int] | None, Field(exclude_if=lambda value: not value)] = None
     between_members: _Table = None
     black_box: _Table = None
 
@@ -164,7 +181,7 @@ class Report(Record):
 
     @property
     def threat(self) -> str:
-        return f"{self.setup.norm} {format_radius(self.setup.eps)}"
+        return self.setup.threat or f"{self.setup.norm} {format_radius(self.setup.eps)}"
 
     @property
     def overlap(self) -> int:
@@ -184,10 +201,12 @@ class Report(Record):
     @property
     def attack_accuracy(self) -> dict[str, float]:
         """Accuracy under each attack alone, or so far for one that saw only survivors."""
-        correct, fallen, accuracy = int(self.correct.sum()), 0, {}
+        correct, fallen, accuracy = int(self.correct.sum()), Counter[str](), {}
         for tally in self.attacks:
-            fallen += tally.newly_broken
-            accuracy[tally.name] = (correct - (fallen if tally.survivors_only else tally.broken)) / self.samples
+            fallen[tally.norm] += tally.newly_broken
+            accuracy[tally.title] = (
+                correct - (fallen[tally.norm] if tally.survivors_only else tally.broken)
+            ) / self.samples
         return accuracy
 
     @property
@@ -208,6 +227,17 @@ class Report(Record):
         """The class with the lowest robust accuracy."""
         return min(self.classes, key=lambda result: result.robust_accuracy)
 
+    @property
+    def weakest_classes(self) -> list[ClassResult]:
+        """Up to three that are less robust than the whole."""
+        ranked = sorted(self.classes, key=lambda result: result.robust_accuracy)
+        return [result for result in ranked[:3] if result.robust_accuracy < self.robust_accuracy]
+
+    @property
+    def commonest_class(self) -> ClassResult:
+        """Always to answer with it is right for its share of the samples, whatever the attack."""
+        return max(self.classes, key=lambda result: result.samples)
+
     def is_on(self, model: nn.Module) -> bool:
         """Whether ``model`` has the weights that were evaluated, and still answers as it did."""
         setup = self.setup
@@ -219,14 +249,24 @@ class Report(Record):
         accuracy = self.attack_accuracy
         return [["attack", "sees", "accuracy", "broken", "rejected", "forward", "backward", "seconds"]] + [
             [
-                tally.name,
+                tally.title,
                 "survivors" if tally.survivors_only else "all",
-                f"{accuracy[tally.name]:.1%}",
+                f"{accuracy[tally.title]:.1%}",
                 *(f"{n:,}" for n in (tally.broken, tally.rejected, tally.forward_passes, tally.backward_passes)),
                 f"{tally.seconds:.1f}",
             ]
             for tally in self.attacks
         ]
+
+    def threat_rows(self) -> list[list[str]]:
+        figures = (self.by_threat or {}) | {"worst case": self.robust_accuracy}
+        return [["threat", "robust"], *([name, f"{accuracy:.1%}"] for name, accuracy in figures.items())]
+
+    @property
+    def on_saving(self) -> str:
+        return "{:,} of the {:,} examples still fool the model when saved and read back.".format(
+            *self.saved_examples or (0, 0)
+        )
 
     def class_rows(self) -> list[list[str]]:
         return [["class", "samples", "clean", "robust"]] + [
@@ -244,7 +284,9 @@ class Report(Record):
         ]
         verdict = ", verdict: unreliable" if self.unreliable else ""
         parts = [f"{self.samples:,} samples, {self.threat}, suite: {self.suite}{verdict}", tables.render(headline)]
+        parts += [tables.render(self.threat_rows())] if self.by_threat else []
         parts += [f"Warning: {warning}." for warning in self.warnings]
+        parts += [self.on_saving] if self.saved_examples else []
         parts.append(tables.render(self.attack_rows()))
         if len(self.classes) <= _MOST_CLASSES_PRINTED:
             parts.append(tables.render(self.class_rows()))

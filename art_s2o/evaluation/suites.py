@@ -10,7 +10,7 @@ import yaml
 from torch import Tensor, nn
 
 from art_s2o.adapters import autoattack
-from art_s2o.adapters.attacks import adapt, declared, from_art, from_torchattacks, recorded, settings_of
+from art_s2o.adapters.attacks import Declared, adapt, declared, from_art, from_torchattacks, recorded, settings_of
 from art_s2o.adapters.guard import Proxy
 from art_s2o.attacks import BIM, FGSM, MIFGSM, PGD, Attack, MarginPGD
 from art_s2o.evaluation.arena import Arena
@@ -18,13 +18,22 @@ from art_s2o.evaluation.audit import audit
 from art_s2o.evaluation.fast import run_fast
 from art_s2o.network import Forward
 from art_s2o.support.store import State
-from art_s2o.threat import NormLike, ThreatModel, find_norm, parse_radius
+from art_s2o.threat import ThreatModel, parse_radius
 
 Stage = Callable[[Arena], None]
 
 _SUITES = {"paper": ("fgsm", "pgd-20", "pgd-100", "cw-20"), "pgd": ("pgd-20", "cw-20")}
 _OURS: dict[str, Callable[..., PGD]] = {"fgsm": FGSM, "bim": BIM, "mifgsm": MIFGSM, "pgd": PGD, "cw": MarginPGD}
 _FROM_ART = {"cw-l2": "CarliniL2Method", "deepfool": "DeepFool"}
+ATTACKS = {
+    "fast": "The default: a search that spends its passes on the samples nearest to falling, and sees through defences",
+    "standard": "The official AutoAttack",
+    **{name: ", ".join(parts) for name, parts in _SUITES.items()},
+    ", ".join(f"{name}[-STEPS]" for name in _OURS): "Ours; options follow a colon, as in pgd:restarts=5",
+    ", ".join(autoattack.PARTS): "One of AutoAttack's",
+    ", ".join([*_FROM_ART, "art.NAME"]): "ART's",
+    "torchattacks.NAME": "torchattacks'",
+}
 
 
 @dataclass
@@ -55,6 +64,13 @@ def create_attack(
         name = getattr(spec, "__name__", type(spec).__name__)
         package = type(spec).__module__.partition(".")[0]
         name = _peer_name(package, name) if package in ("art", "torchattacks") else name
+        if (
+            type(spec) is PGD
+            and not threat.is_plain
+            and str(threat) in map(str, spec.threat.members)
+            and not spec.targeted
+        ):
+            return name, spec.run
         return name, _as_module_attack(adapt(spec, threat))
     name, _, text = spec.strip().partition(":")
     options, (package, _, peer) = _options(text), name.partition(".")
@@ -76,8 +92,7 @@ def create_attack(
             raise ValueError(f"cannot build the attack {spec!r}: {error}") from None
         adapt(attack, threat)
         return spec.upper() if not text else spec, attack.run
-    known = ["fast", "standard", *_SUITES, *(f"{name}[-STEPS]" for name in _OURS), *autoattack.PARTS, *_FROM_ART]
-    raise ValueError(f"unknown attack {spec!r}; use {', '.join(known)}, art.NAME or torchattacks.NAME")
+    raise ValueError(f"unknown attack {spec!r}; use {', '.join(ATTACKS)}")
 
 
 def _peer_name(package: str, name: str) -> str:
@@ -129,18 +144,21 @@ def create_suite(
             suite.stages.append(partial(_run, name, attack, word == "standard"))
         names[-1] = names[-1] or name
         own = declared(spec, threat.bounds)
-        if own.eps is not None and (
-            not math.isclose(own.eps, threat.eps, rel_tol=1e-4) or _other_norm(own.norm, threat)
-        ):
-            suite.warnings.append(f"{name} was built for eps={own.eps:g} and norm {own.norm}, and not for {threat}")
+        if own.eps is not None and not _is_for(own, threat):
+            built = f"eps={own.eps:g} and norm {own.norm}" if isinstance(own.eps, float) else "other radii"
+            suite.warnings.append(f"{name} was built for {built}, and not for {threat}")
     if run_fast not in suite.stages:
         suite.stages.append(audit)
     suite.name = " + ".join(map(str, names))
     return suite
 
 
-def _other_norm(norm: NormLike | None, threat: ThreatModel) -> bool:
+def _is_for(own: Declared, threat: ThreatModel) -> bool:
     try:
-        return norm is not None and find_norm(norm).name != threat.norm.name
+        members = ThreatModel(own.eps, own.norm or threat.norm, threat.bounds, own.mask).members
     except ValueError:
-        return True
+        return False
+    return any(
+        str(member.with_eps(threat.eps)) == str(threat) and math.isclose(member.eps, threat.eps, rel_tol=1e-4)
+        for member in members
+    )

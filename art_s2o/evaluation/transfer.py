@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from art_s2o.adapters.classifier import Model, bounds_of
+from art_s2o.attacks.gradient import within
 from art_s2o.data.samples import Data
 from art_s2o.evaluation.inputs import checked_chunks, open_stream, unseen_by
 from art_s2o.evaluation.subject import Subject, examined
@@ -19,7 +20,7 @@ from art_s2o.evaluation.transfer_table import TransferTable
 from art_s2o.evaluation.verdict import Verdict, verify
 from art_s2o.support.hardware import DeviceLike
 from art_s2o.support.randomness import seeded
-from art_s2o.threat import Bounds, NormLike, ThreatModel
+from art_s2o.threat import Bounds, Eps, NormLike, ThreatModel
 
 
 def _judge(threat: ThreatModel, x: Tensor, y: Tensor, subjects: Sequence[Subject], examples: Tensor) -> Verdict:
@@ -34,9 +35,10 @@ def transfer(
     y: ArrayLike | None = None,
     *,
     targets: Mapping[str, Model] | None = None,
-    eps: float | str,
+    eps: Eps,
     norm: NormLike = "Linf",
     bounds: Bounds | None = None,
+    mask: ArrayLike | None = None,
     attack: object = "pgd-20",
     batch_size: int = 256,
     device: DeviceLike = None,
@@ -52,7 +54,7 @@ def transfer(
     targets = sources if targets is None else targets
     if not (isinstance(sources, Mapping) and isinstance(targets, Mapping) and sources and targets):
         raise ValueError("sources and targets must map names to models, such as {'pgd': model}")
-    threat = ThreatModel(eps, norm, bounds_of(next(iter(sources.values())), bounds))
+    threat = ThreatModel(eps, norm, bounds_of(next(iter(sources.values())), bounds), mask)
     x = unseen_by(targets.values(), x)[0]
     with ExitStack() as stack:
         stack.enter_context(seeded(seed))
@@ -66,11 +68,12 @@ def transfer(
         count, rejected, clean = 0, 0, torch.zeros(len(takers))
         held, eligible, carried = torch.zeros(3, len(makers), len(takers))
         for inputs, labels in checked_chunks(stream, batch_size, threat, makers[0]):
-            judge = partial(_judge, threat, inputs, labels)
+            own_threat = threat.at(slice(count, count + len(inputs)), inputs)
+            judge = partial(_judge, own_threat, inputs, labels)
             before = ~judge(takers, inputs).fooled
             count, clean = count + len(inputs), clean + before.sum(1)
             for row, maker in enumerate(makers):
-                examples = run(maker.quick, inputs.to(maker.device), labels.to(maker.device))
+                examples = within(run, own_threat)(maker.quick, inputs.to(maker.device), labels.to(maker.device))
                 after, own = judge(takers, examples), judge([maker], examples)
                 fooled = before & ~judge([maker], inputs).fooled & own.fooled
                 rejected += int((~own.allowed).sum())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from art_s2o.evaluation import Report
+from art_s2o.evaluation import CorruptionReport, Report
 from art_s2o.support.imports import import_object, modules_in
 from art_s2o.threat import Bounds, ThreatModel
 
@@ -25,6 +25,8 @@ class Order:
         outside_data: Which of ``real``, ``generated`` and ``pretrained`` the weights owe something to.
         caveat: A sentence that has to go with the export, such as that the run is unfinished.
         details: The command's flags for a submission, such as ``title``.
+        corruptions: The report to submit, if the board is that of common corruptions.
+        columns: The names of a table's features.
     """
 
     model: nn.Module
@@ -40,6 +42,8 @@ class Order:
     caveat: str | None
     overwrite: bool
     details: dict[str, Any]
+    corruptions: CorruptionReport | None = None
+    columns: list[str] | None = None
 
 
 class Written(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from art_s2o.adapters.classifier import Classifier, Defended, as_module, is_a
 from art_s2o.models import Origin
-from art_s2o.network import Ensemble, count_classes, logits_of, split_normalization
+from art_s2o.network import Enlarged, Ensemble, count_classes, logits_of, split_normalization
 from art_s2o.support.randomness import seeded
 from art_s2o.threat import Bounds
 
@@ -104,7 +104,7 @@ class Original:
 
 def origin_of(net: nn.Module, shape: tuple[int, ...]) -> Origin | None:
     """How to build ``net``, as far as it tells; None for an architecture of ours."""
-    if isinstance(net, Ensemble) or type(net).__module__.startswith("art_s2o.models."):
+    if isinstance(net, Ensemble | Enlarged) or type(net).__module__.startswith("art_s2o.models."):
         return None
     origin = vars(net).get("origin")
     if origin is None and (config := getattr(net, "pretrained_cfg", None)) and "architecture" in config:

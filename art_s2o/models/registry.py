@@ -34,6 +34,18 @@ _ROBNETS = {
     "robnet_large_v2": "robnet_64_33_33333131231113",
     "robnet_free": "robnet_36_20_" + "-".join(_FREE_CELLS.split()),
 }
+MODELS = {
+    "small_cnn": "Four convolutions, for a CPU",
+    "lean_resnet": "The most robustness per FLOP",
+    "mlp": "Two dense layers, for tables",
+    "preact_resnet18": "The usual CIFAR network",
+    "wrn_DEPTH_WIDTH[_silu]": "A WideResNet, such as wrn_28_10",
+    ", ".join(_ROBNETS): "RobNets; art-s2o search finds more",
+    "a timm name": "Such as resnet18.a1_in1k",
+    "a Hugging Face id": "Such as microsoft/resnet-50, or a folder of save_pretrained",
+    "module:factory": "Your own function or class",
+    "A+B": "An ensemble",
+}
 
 
 def _robnet(name: str) -> Callable[..., nn.Module]:

@@ -8,12 +8,14 @@ from .modes import frozen as frozen
 from .modes import frozen_statistics as frozen_statistics
 from .modes import supernets as supernets
 from .modes import training as training
+from .portable import Enlarged as Enlarged
 from .portable import Ensemble as Ensemble
 from .portable import Normalized as Normalized
 from .prepared import Prepared as Prepared
 from .weights import load_weights as load_weights
 from .wrappers import Forward as Forward
 from .wrappers import as_logits as as_logits
+from .wrappers import as_output as as_output
 from .wrappers import count_classes as count_classes
 from .wrappers import fed as fed
 from .wrappers import logits_of as logits_of

@@ -57,9 +57,10 @@ class _Steps(Intercept):
         return call.run()
 
 
-def _noise(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> Tensor:
+def noise_like(model: nn.Module, shape: Sequence[int], bounds: Bounds, count: int = 2) -> Tensor:
+    """Samples within the bounds that are always the same."""
     low, high = (np.array(bound, np.float32) for bound in bounds)
-    share = np.random.RandomState(0).random_sample((2, *shape))  # this generator's stream never changes
+    share = np.random.RandomState(0).random_sample((count, *shape))  # this generator's stream never changes
     bottom = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
     top = np.where(np.isfinite(high), high, bottom + 2)
     return torch.from_numpy((bottom + share * (top - bottom)).astype(np.float32)).to(device_of(model))
@@ -76,7 +77,7 @@ def code_fingerprint(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> 
 
     It differs wherever in doubt, as between releases of torch, so it is for telling apart and not for matching.
     """
-    settings, x = [(type(module), _constants(module)) for module in model.modules()], _noise(model, shape, bounds)
+    settings, x = [(type(module), _constants(module)) for module in model.modules()], noise_like(model, shape, bounds)
     with frozen(model), seeded(0), torch.no_grad(), torch.compiler.set_stance("force_eager"):
         model(fed(model, x))  # which fills any caches
         x = fed(model, x)
@@ -88,7 +89,7 @@ def code_fingerprint(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> 
 def witness(model: nn.Module, shape: Sequence[int], bounds: Bounds) -> list[list[float]]:
     """Some logits on two fixed samples of noise. Code can change where weights do not."""
     with frozen(model), seeded(0), torch.no_grad():
-        logits = logits_of(model, _noise(model, shape, bounds))
+        logits = logits_of(model, noise_like(model, shape, bounds))
     return logits[:, :_WITNESSED_CLASSES].float().nan_to_num(0, 0, 0).tolist()
 
 

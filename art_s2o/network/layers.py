@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from art_s2o.network.portable import Ensemble
+from art_s2o.network.portable import Enlarged, Ensemble
 from art_s2o.network.taps import inputs_of
 from art_s2o.network.wrappers import fed, split_normalization
 
@@ -38,6 +38,8 @@ def declared_heads(model: nn.Module) -> list[str]:
                 )
             heads += [net.get_submodule(name) for name in names]
         return [name for name, layer in layers.items() if layer in heads]
+    if isinstance(model, Enlarged):
+        return [f"net.{name}" for name in declared_heads(model.net)]
     if hasattr(model, "get_classifier"):
         classifier = model.get_classifier()  # type: ignore[operator]
         parts = classifier if isinstance(classifier, tuple | list) else [classifier]

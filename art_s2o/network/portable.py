@@ -1,4 +1,4 @@
-"""Our two wrappers. An export carries this file whole, so it imports nothing of ours."""
+"""Our wrappers. An export carries this file whole, so it imports nothing of ours."""
 
 import math
 from collections.abc import Iterable
@@ -38,6 +38,20 @@ class Normalized(nn.Module):
         return self.net(((x - self.mean) / self.std).to(x.dtype))
 
 
+class Enlarged(nn.Module):
+    """``net`` on images that are scaled up until their shorter side is ``side``. Eps stays in their own pixels."""
+
+    def __init__(self, net: nn.Module, side: int) -> None:
+        super().__init__()
+        self.net, self.side = net, side
+
+    def forward(self, x: Tensor) -> object:
+        height, width = x.shape[2], x.shape[3]
+        shorter = (height + width - abs(height - width)) // 2  # min, in a form that can be traced
+        size = height * self.side // shorter, width * self.side // shorter
+        return self.net(nn.functional.interpolate(x, size, mode="bilinear"))
+
+
 class Ensemble(nn.Module):
     """Several networks as one classifier. Its output is the logarithm of their mean softmax, which serves as logits.
 
@@ -58,4 +72,6 @@ class Ensemble(nn.Module):
         for index, output in enumerate(outputs):
             if not isinstance(output, Tensor | torch.fx.Proxy):
                 outputs[index] = output["logits"] if isinstance(output, dict) else output.logits
-        return torch.stack(outputs).float().log_softmax(2).logsumexp(0) - math.log(len(outputs))
+        logits = torch.stack(outputs).float().flatten(1).unflatten(1, (x.shape[0], -1))
+        logits = nn.functional.pad(logits, (1 // logits.shape[2], 0))  # a single logit is set against zero
+        return logits.log_softmax(2).logsumexp(0) - math.log(len(outputs))

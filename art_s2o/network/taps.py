@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
-from art_s2o.network.wrappers import as_logits
+from art_s2o.network.wrappers import as_output
 
 Calls = list[tuple[str, Tensor]]
 
@@ -53,7 +53,7 @@ class _Replicas:
 
     def join(self) -> None:
         for same_call in zip(*filter(None, self._calls.values()), strict=True):
-            name, parts = same_call[0][0], [as_logits(value) for _, value in same_call]
+            name, parts = same_call[0][0], [as_output(value) for _, value in same_call]
             self._taps[name].calls.append((name, torch.cat([part.to(parts[0].device) for part in parts])))
         self._calls.clear()
         self._made.clear()

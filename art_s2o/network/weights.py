@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_s2o.network.portable import Normalized
+from art_s2o.network.portable import Enlarged, Normalized
 from art_s2o.network.wrappers import split_normalization
 from art_s2o.support import store
 from art_s2o.support.store import Weights
@@ -139,7 +139,8 @@ def load_weights(model: nn.Module, path: store.StrPath, *, adopt: bool = False) 
             must be the one that ``model`` has.
     """
     net, mean, std = split_normalization(model)
-    weights, statistics = _read(net, path)
+    inner = net.net if isinstance(net, Enlarged) else net
+    weights, statistics = _read(inner, path)
     if statistics is not None and not _alike(statistics, (mean, std)) and not _normalises_itself(net, statistics, path):
         mean, std = (part.flatten() for part in statistics)
         if not adopt:
@@ -150,7 +151,7 @@ def load_weights(model: nn.Module, path: store.StrPath, *, adopt: bool = False) 
         warnings.warn(f"the input is normalised as {path} says: mean {mean.numpy()}, std {std.numpy()}", stacklevel=2)
         model = Normalized(net, mean, std).train(model.training)
     try:
-        net.load_state_dict(weights)
+        inner.load_state_dict(weights)
     except RuntimeError as error:
         raise ValueError(f"{path} does not fit this model: {' '.join(str(error).split())[:400]}") from error
     return model

@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from art_s2o.network.intercept import Call, Intercept
 from art_s2o.network.portable import Normalized
 from art_s2o.support import hardware
 
@@ -46,7 +47,7 @@ def twin(model: nn.Module, swaps: Mapping[nn.Module, nn.Module] | None = None) -
     return copy.deepcopy(model, kept | {id(module): stand_in for module, stand_in in (swaps or {}).items()})
 
 
-def as_logits(output: object) -> Tensor:
+def as_output(output: object) -> Tensor:
     if isinstance(output, Tensor):
         return output
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
@@ -56,6 +57,32 @@ def as_logits(output: object) -> Tensor:
             "Wrap it in a module whose forward returns just the logits"
         )
     return logits
+
+
+def as_logits(output: object) -> Tensor:
+    """One logit for each class. A binary model's single logit z stands for (0, z)."""
+    logits = as_output(output)
+    return (
+        nn.functional.pad(logits.reshape(-1, 1), (1, 0)) if logits.ndim and logits.shape[1:] in ((), (1,)) else logits
+    )
+
+
+class _LastStep(Intercept):
+    name = ""
+
+    def handle(self, call: Call) -> object:
+        result = call.run()
+        if isinstance(result, Tensor) and call.name not in (
+            "squeeze",
+            "view",
+            "reshape",
+            "flatten",
+            "__getitem__",
+            "to",
+            "float",
+        ):
+            self.name = call.name
+        return result
 
 
 def fed(model: Forward, x: Tensor) -> Tensor:
@@ -73,17 +100,17 @@ def count_classes(model: Forward, x: Tensor) -> int:
     """Run the model, which must be in eval mode, on a few samples and check that it gives one row of logits each."""
     x = x[:3].contiguous()
     try:
-        logits = logits_of(model, x)
+        logits = as_logits(output := as_output(model(fed(model, x))))
     except (RuntimeError, AssertionError) as error:
         if hardware.out_of_memory(error):
             raise
         hint = " Channels seem to come last: transpose to NCHW." if x.ndim == 4 and x.shape[-1] in (1, 3) else ""
         raise ValueError(f"the model cannot take samples of shape {tuple(x.shape[1:])}.{hint} ({error})") from error
-    if logits.shape in ((len(x),), (len(x), 1)):
-        raise ValueError(
-            "the model returns one logit z per sample, and one per class is needed. "
-            "Return torch.cat([torch.zeros_like(z), z], dim=1) for z of shape (N, 1)"
-        )
+    if logits is not output:
+        with torch.compiler.set_stance("force_eager"), _LastStep() as last:
+            model(fed(model, x))
+        if "sigmoid" in last.name or not output.is_floating_point():
+            raise ValueError("the model returns one probability or label per sample; return the logit before it")
     if logits.ndim != 2 or len(logits) != len(x):
         raise ValueError(f"the model returns shape {tuple(logits.shape)} for {len(x)} samples, not (samples, classes)")
     return logits.shape[1]

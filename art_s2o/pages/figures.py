@@ -13,12 +13,17 @@ from art_s2o.support import store
 BLUE, ORANGE, GREY = "#1f5fa8", "#d9731a", "#8a8f98"
 
 
+def new_grid(rows: int, columns: int, width: float, height: float) -> list[list[Axes]]:
+    grid = Figure(figsize=(width, height), layout="constrained").subplots(rows, columns, squeeze=False)
+    for axes in grid.flat:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+        axes.set_axisbelow(True)
+    return grid.tolist()
+
+
 def new_axes(width: float, height: float) -> Axes:
-    axes = Figure(figsize=(width, height), layout="constrained").subplots()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    axes.set_axisbelow(True)
-    return axes
+    return new_grid(1, 1, width, height)[0][0]
 
 
 def literal(text: str) -> str:

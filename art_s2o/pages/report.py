@@ -15,10 +15,24 @@ def _curve(report: Report) -> Axes:
     points = report.curve or [(0.0, report.clean_accuracy), (report.setup.eps, report.robust_accuracy)]
     radii, accuracies = zip(*points, strict=True)
     axes = figures.new_axes(5.2, 3.4)
-    axes.plot(radii, [100 * a for a in accuracies], "o-" if report.curve else "o", color=figures.BLUE, clip_on=False)
-    axes.axvline(report.setup.eps, color=figures.GREY, linestyle="--", linewidth=1)
+    axes.plot(
+        radii,
+        [100 * a for a in accuracies],
+        "o-" if report.curve else "o",
+        color=figures.BLUE,
+        clip_on=False,
+        label="the model",
+    )
+    axes.axvline(report.setup.eps, color=figures.GREY, linestyle="--", linewidth=1, label="the attacker's limit")
+    guessing = 100 * report.commonest_class.samples / report.samples
+    axes.axhline(guessing, color=figures.ORANGE, linestyle=":", label="always the commonest class")
+    axes.legend(frameon=False, fontsize=8)
     axes.set_xticks(radii, [format_radius(radius) for radius in radii])
-    axes.set(xlabel=f"eps ({report.setup.norm})", ylabel="accuracy (%)", ylim=(0, 100))
+    axes.set(
+        xlabel=f"{'largest radius' if report.setup.threat else 'eps'} ({report.setup.norm})",
+        ylabel="accuracy (%)",
+        ylim=(0, 100),
+    )
     return axes
 
 

@@ -3,12 +3,13 @@
 import json
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 from art_s2o.recipes.merging import Fields, is_run, merge
-from art_s2o.recipes.reading import MAX_BYTES, read_yaml
 from art_s2o.recipes.resuming import Kind, flat
 from art_s2o.recipes.settings import Provenance, Recipe, SearchRecipe
 from art_s2o.support import migrations
+from art_s2o.support.reading import MAX_BYTES, read_yaml
 
 MAX_BASES = 16
 _FOLDER = Path(__file__).parent
@@ -17,6 +18,26 @@ _FOLDER = Path(__file__).parent
 def names(searches: bool = False) -> list[str]:
     """The recipes for training, or those for the architecture search."""
     return sorted(path.stem for path in _FOLDER.glob("*.yaml") if path.stem.startswith("search-") == searches)
+
+
+def summary(name: str) -> str:
+    """The first sentence of a shipped recipe's comment."""
+    return (
+        (_FOLDER / f"{name}.yaml")
+        .read_text("utf-8")
+        .removeprefix("# ")
+        .partition("\n")[0]
+        .partition(". ")[0]
+        .rstrip(".")
+    )
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        fields = read_yaml(file.read(MAX_BYTES + 1), str(path))
+    if not isinstance(fields, dict):
+        raise ValueError(f"{path} must hold lines of the form `name: value`")
+    return {str(key).replace("-", "_"): value for key, value in fields.items()}
 
 
 def _layers(source: str, folder: Path, seen: tuple[Path, ...] = ()) -> list[tuple[str | None, Fields]]:
@@ -34,11 +55,7 @@ def _layers(source: str, folder: Path, seen: tuple[Path, ...] = ()) -> list[tupl
         raise ValueError(f"{path} is its own base")
     if len(seen) > MAX_BASES:
         raise ValueError(f"{seen[0]} rests on more than {MAX_BASES} bases")
-    with path.open("rb") as file:
-        fields = read_yaml(file.read(MAX_BYTES + 1), str(path))
-    if not isinstance(fields, dict):
-        raise ValueError(f"{path} must hold lines of the form `name: value`")
-    fields = {str(key).replace("-", "_"): value for key, value in fields.items()}
+    fields = read_fields(path)
     below = [] if (base := fields.pop("base", None)) is None else _layers(str(base), path.parent, (*seen, path))
     return [*below, (source if source in shipped else None, fields)]
 
@@ -60,6 +77,12 @@ def load_recipe(source: str, **changes: object) -> Recipe:
         **changes: Settings that replace its own, by the names of the command's flags. What depends on one follows it.
     """
     return _load(Recipe, source, changes)
+
+
+def from_fields(fields: Fields) -> Recipe:
+    """As :func:`load_recipe` would give it of a file with these fields."""
+    own = {name: value for name, value in fields.items() if name != "base"}
+    return load_recipe(fields["base"], **own) if fields.get("base") else Recipe.parse(own)
 
 
 def load_search(source: str, **changes: object) -> SearchRecipe:

@@ -9,7 +9,7 @@ from art_s2o.recipes.settings import SearchRecipe
 
 Fields = Mapping[str, Any]
 
-_ONE_STEP, _WITH_BETA = {"fast", "nfgsm"}, {"trades", "mart"}
+_ONE_STEP, _WITH_BETA = {"fast", "nfgsm", "fgsm"}, {"trades", "mart"}
 
 
 def is_run(folder: str | PathLike[str]) -> bool:
@@ -41,14 +41,20 @@ def merge(base: Fields, changes: Fields) -> Fields:
     if changed("norm", "max_iter") or (before != method and {before, method} & _ONE_STEP):
         reset("eps_step")
     elif changed("eps") and inherited("eps_step") and _value(base, "eps") and _value(changes, "eps") is not None:
-        merged["eps_step"] = _value(base, "eps_step") * _value(changes, "eps") / _value(base, "eps")
+        old, new = (_value(fields, "eps") for fields in (base, changes))
+        if isinstance(old, float) and isinstance(new, float):
+            merged["eps_step"] = _value(base, "eps_step") * new / old
+        else:
+            reset("eps_step")
+    if before != method:
+        reset("method_args")
     if before != method and method not in _WITH_BETA:
         reset("beta")
     if changed("form"):  # the two forms' strengths are on different scales, but off stays off
         reset("laplace", "layers", *(["alpha"] if base.get("alpha") else []))
     if changed("model"):
         reset("model_args", "layers")
-    for name, owner in (("laplace", "form"), ("model_args", "model")):
+    for name, owner in (("laplace", "form"), ("model_args", "model"), ("method_args", "method")):
         if name in changes and not changed(owner):
             merged[name] = _value(base, name) | _value(changes, name)
     start = Path(_value(changes, "init_weights") or "").expanduser()

@@ -6,11 +6,28 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr
 
 from art_s2o import threat
-from art_s2o.training.settings import Amount, Count, Radius, Settings, Share, Training
+from art_s2o.training.settings import Amount, Count, Names, Settings, Share, Training
 
 
 def _norm_name(value: str) -> str:
     return value if ":" in str(value) else threat.find_norm(value).name
+
+
+def _mask(value: object) -> object:
+    value = threat.read_entries(value, "the mask")
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def _range(value: object) -> object:
+    """An open end is stored as null, which JSON has."""
+    ends = threat.read_entries(value, "a range")
+    return (
+        [None if str(end).lstrip("+-.") == "inf" else end for end in ends] if isinstance(ends, list | tuple) else ends
+    )
+
+
+Radii = Annotated[Any, BeforeValidator(lambda value: value if value is None else threat.parse_eps(value, "it"))]
+Range = Annotated[tuple[float | None, float | None], BeforeValidator(_range)]
 
 
 @dataclass
@@ -30,7 +47,11 @@ class DataSettings(Settings):
     """What a run trains on."""
 
     data: str | None = None
-    """A data set's name, a folder with train.npz and test.npz, or a folder of class folders."""
+    """A data set's name, a folder with train.npz and test.npz, a folder of class folders, or a CSV file."""
+    label: str | None = None
+    """A table's column of labels; the one called label, target, class or y if not given."""
+    ignore: Names = []
+    """Its columns that are no features."""
     image_size: Count | None = None
     """Side that image files are brought to."""
     train_size: Count | None = None
@@ -45,23 +66,29 @@ class DataSettings(Settings):
     """Share of each batch taken from extra_data."""
     extra_generated: bool = False
     """extra_data come from a generative model of the training set alone. RobustBench does not count those."""
-    batch_size: Count = 128
-    """Samples per batch, over all processes."""
+    batch_size: Count | None = 128
+    """Samples per batch, over all processes. With null in a recipe it follows from the number of samples."""
+    min_epoch: Annotated[int, Field(ge=0, le=10**8)] = 0
+    """Fewest samples in an epoch; a smaller set is repeated."""
+    balance: Share = 0
+    """How far rare classes are drawn more often: 0 not at all, 1 until all are equally common."""
 
 
 class ModelSettings(Settings):
     """The network and its first weights."""
 
     model: str = "preact_resnet18"
-    """preact_resnet18, wrn_DEPTH_WIDTH[_silu], small_cnn, mlp, a RobNet, a timm name, module:factory, or A+B."""
+    """One of ours (art-s2o list models), a timm name, a Hugging Face id, module:factory, or A+B."""
     members: Count = 1
     """Train an ensemble of this many of the model."""
     model_args: dict[str, Any] = {}
     """Arguments of the architecture, as in --model-args.width 32."""
     norm_momentum: Annotated[float, Field(gt=0, le=1)] | None = None
     """Momentum of BatchNorm's running statistics; the architecture's own if not given."""
+    min_side: Count | None = None
+    """Smaller images are enlarged to this inside the model, so that eps stays in their own pixels."""
     pretrained: bool = False
-    """Start from timm's weights."""
+    """Start from timm's or Hugging Face's weights."""
     init_weights: str | None = None
     """Start from this weights file, or from this run with its normalisation."""
     mean: list[float] | None = None
@@ -96,12 +123,14 @@ class Recipe(OptimizerSettings, ModelSettings, DataSettings, Training):
 
     _provenance: Provenance = PrivateAttr(default_factory=Provenance)
 
-    eps: Radius | None = None
-    """Radius of the threat model, such as 8/255, in the units of the bounds."""
+    eps: Radii = None
+    """Radius, such as 8/255, in the units of the bounds. Or Linf=8/255,L1=12, age=1,income=500 or a .npy file."""
+    mask: Annotated[Any, BeforeValidator(_mask)] = None
+    """What alone may change: a table's columns, as in age,income, or a .npy file that broadcasts to one sample."""
     norm: Annotated[str, BeforeValidator(_norm_name)] = "Linf"
-    """Linf, L2 or module:Class."""
-    bounds: tuple[float, float] = (0, 1)
-    """Lowest and highest valid input."""
+    """Linf, L2, L1 or module:Class."""
+    bounds: tuple[float, float] | dict[str, Range] = (0, 1)
+    """Lowest and highest valid input; in a recipe, also for each of a table's columns."""
     epochs: Count = 20
     """Passes over the training set."""
     seed: Annotated[int, Field(ge=0)] = 0
@@ -113,6 +142,8 @@ class SearchRecipe(Recipe):
 
     model: str = "robnet_36_20_supernet"
     """robnet_WIDTH_DEPTH_supernet, or robnet_WIDTH_DEPTH_sSTRIDE_supernet for a strided stem."""
+    batch_size: Count = 128
+    """Samples per batch."""
     cells: Literal["shared", "free"] = "shared"
     """Whether all cells of a candidate are alike."""
     budget: Literal["any", "small", "medium", "large"] = "any"

@@ -7,15 +7,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 
-from art_s2o.evaluation import Report, TransferTable, evaluate_ensemble, transfer
+from art_s2o.data.images import ImageFiles
+from art_s2o.evaluation import (
+    CorruptionReport,
+    Report,
+    TransferTable,
+    evaluate_corruptions,
+    evaluate_ensemble,
+    transfer,
+)
 from art_s2o.network import fingerprint
+from art_s2o.runs.examples import check_place, save_examples
+from art_s2o.runs.folder import Run
 from art_s2o.runs.loading import load_model
 from art_s2o.runs.targets import Target
 from art_s2o.support import hardware, store
 from art_s2o.support.group import join
-from art_s2o.threat import format_radius
 
 
 def tag(*settings: object) -> str:
@@ -42,18 +51,19 @@ def evaluate_target(
     own, theirs = fingerprint(target.model), list(map(fingerprint, others.values()))
     if own in theirs:
         raise ValueError("a black-box source must be trained separately, and one of these is the model itself")
+    if examples is not None:
+        check_place(target, examples)
     parts = [
         target.label,
         *attacks,
-        target.threat.norm.name,
-        format_radius(target.threat.eps),
+        str(target.threat).partition(" on ")[0].replace(" ", "-"),
         str(len(target.samples)),
     ]
     parts += [f"from_{other[:4]}" for other in theirs]
     stem = re.sub(r"[^\w.+=-]+", "_", "-".join(parts))[:150]
     folder = target.folder if out is None else out.parent
     # An evaluation that finishes removes its own state, and must not take an unfinished one's with it.
-    settings = [list(attacks), target.threat.eps, sorted(options.items()), theirs]
+    settings = [list(attacks), str(target.threat), target.threat.eps, sorted(options.items()), theirs]
     key = tag(settings, own, target.samples.fingerprint(), examples is None)
     state = folder / f".{stem}-{key}.state"
     with store.locked(state, active=group.rank == 0):
@@ -72,17 +82,33 @@ def evaluate_target(
         )
         setup = report.setup
         setup.selection = target.chosen.selection
+        setup.dataset, setup.architecture = target.dataset, target.architecture or setup.architecture
+        if isinstance(files := target.samples.x, ImageFiles):
+            for example in report.examples:
+                example["file"] = files.name(int(target.samples.locate(torch.tensor(example["index"]))))
         report.warnings[:0] = target.chosen.notes
         keys = ("weights_fingerprint", "code_fingerprint", "data_fingerprint", "bounds", "selection")
         name = f"{stem}-{tag(settings, [setup[key] for key in keys])}"
         path = folder / f"{name if out is None else out.name.removesuffix('.json').removesuffix('.html')}.json"
         if group.rank == 0:
+            if examples is not None:
+                report.saved_examples = save_examples(target, report, examples, place)
             report.save(path)
             report.save_html(path.with_suffix(".html"), f"Robustness of {target.name}")
-            if examples is not None:
-                with store.atomic(examples) as file:
-                    np.savez(file, x=np.asarray(report.adversarial), y=np.asarray(report.labels))
             shutil.rmtree(state, ignore_errors=True)
+    return report, path
+
+
+def corruptions_of_run(
+    name: store.StrPath, weights: str | None, folder: Path, out: Path | None, device: str | None, **options: Any
+) -> tuple[CorruptionReport, Path]:
+    """Evaluate on the corrupted images in ``folder``, and write the report to ``out``, or else into the run."""
+    run, place = Run.open(name), hardware.choose_device(device)
+    report = evaluate_corruptions(
+        load_model(name, weights or "best"), folder, bounds=run.threat.bounds, device=place, **options
+    )
+    path = out or run.folder / f"corruptions-{tag(report.weights_fingerprint, report.data_fingerprint)}.json"
+    report.save(path)
     return report, path
 
 

@@ -1,5 +1,6 @@
 """Exporting a run, with the best report that it has, and running the board's evaluation on request."""
 
+import math
 import time
 from pathlib import Path
 
@@ -8,12 +9,12 @@ import torch
 from art_s2o.attacks.descent import input_gradient
 from art_s2o.attacks.losses import margin
 from art_s2o.data.sources import dataset_name
-from art_s2o.evaluation import Report
+from art_s2o.evaluation import CorruptionReport, Report
 from art_s2o.evaluation.subject import examined
 from art_s2o.export.order import Order, Written, find_format
 from art_s2o.export.original import check_name
 from art_s2o.export.zoo.boards import Board, find_board, shortfalls
-from art_s2o.runs.evaluate import evaluate_target
+from art_s2o.runs.evaluate import corruptions_of_run, evaluate_target
 from art_s2o.runs.folder import Run
 from art_s2o.runs.reports import Reports
 from art_s2o.runs.targets import Target, select
@@ -46,10 +47,15 @@ class RunExport:
         self._reports = Reports(self.run, weights)
         self.model = self._reports.model
         self.dataset = (dataset and (dataset_name(dataset) or dataset.lower())) or self.run.dataset or "custom"
-        low, high = self.run.threat.extent
-        unit = 1.0 if low >= 0 and high <= 1 else high - low
-        self.threat = ThreatModel(self.run.threat.eps / unit if eps is None else eps, self.run.threat.norm)
-        own_units = self.run.threat.with_eps(self.threat.eps * unit)
+        own = self.run.threat
+        low, high = own.extent
+        unit = 1.0 if (low >= 0 and high <= 1) or math.isinf(high - low) else high - low
+        if eps is None and not (own.is_plain and math.isfinite(high - low)):
+            self.threat = own_units = own
+        else:
+            self.threat = ThreatModel(own.eps / unit if eps is None else eps, self.run.recipe.norm if eps else own.norm)
+            own_units = ThreatModel(self.threat.eps * unit, self.threat.norm, own.bounds)
+        self.corruptions: CorruptionReport | None = None
         self.board: Board | None = find_board(self.dataset, self.threat)
         self._accepted = self._accepted_report()
         self.report = self._accepted or self._reports.best(own_units, self.dataset)
@@ -93,9 +99,15 @@ class RunExport:
         target = Target(name, self.model, selection, self.run.data.classes, self.threat, self.run.reports, self.weights)
         self.report = evaluate_target(target, ["standard"], device=device, batch_size=batch_size)[0]
 
+    def corrupt(self, folder: Path, device: str | None, batch_size: int) -> None:
+        """Evaluate on the corrupted test set in ``folder``, and submit to that board."""
+        self.corruptions = corruptions_of_run(
+            self.run.folder, self.weights, folder, None, device, batch_size=batch_size
+        )[0]
+
     def write(self, format: str, name: str, out: Path, overwrite: bool = False, **details: object) -> Written:
         run, data = self.run, self.run.data
-        known = data.shape, run.recipe.bounds, data.classes, self.dataset, self.threat, self.report, run.outside_data
+        known = data.shape, run.threat.bounds, data.classes, self.dataset, self.threat, self.report, run.outside_data
         order = Order(
             self.model,
             check_name(name, "the name"),
@@ -104,5 +116,7 @@ class RunExport:
             run.unfinished,
             overwrite,
             details | {"imagenet": self.imagenet},
+            self.corruptions,
+            data.columns,
         )
         return find_format(format)(order)

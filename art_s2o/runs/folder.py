@@ -10,11 +10,12 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field
 from torch import nn
 
-from art_s2o.data.sources import dataset_name
+from art_s2o.data.sources import Reading, dataset_name
 from art_s2o.models import create_model
 from art_s2o.network.weights import weights_file
 from art_s2o.recipes import is_run
 from art_s2o.recipes.settings import Recipe
+from art_s2o.recipes.threats import threat_of
 from art_s2o.support import migrations, store
 from art_s2o.support.errors import DamagedFile
 from art_s2o.support.randomness import seeded
@@ -30,6 +31,7 @@ class DataDescription(Keyed):
     classes: list[str] | None
     fingerprint: list[str]
     test_fingerprint: str | None = None
+    columns: list[str] | None = None
 
 
 @dataclass
@@ -64,8 +66,19 @@ class Run(Record):
 
     @property
     def threat(self) -> ThreatModel:
-        assert self.recipe.eps is not None
-        return ThreatModel(self.recipe.eps, self.recipe.norm, self.recipe.bounds)
+        return self.threat_with()
+
+    def threat_with(self, **changes: object) -> ThreatModel:
+        """With another ``eps``, ``norm`` or ``mask``, as a recipe gives them."""
+        return threat_of(self.recipe, self.data.shape, self.data.columns, **changes)
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.recipe.label, self.recipe.ignore, self.data.columns)
+
+    @property
+    def data_name(self) -> str:
+        return self.dataset or Path(str(self.recipe.data)).name
 
     @property
     def dataset(self) -> str | None:
@@ -152,6 +165,7 @@ class Run(Record):
                 input_shape=self.data.shape,
                 pretrained=pretrained,
                 members=recipe.members,
+                min_side=recipe.min_side,
                 mean=recipe.mean,
                 std=recipe.std,
                 **recipe.model_args,

@@ -57,7 +57,7 @@ def inspect_target(
     """Write ``NAME.json`` and the page ``NAME.html``. A run's statistics are on its training data if ``own_data``."""
     run, place, threat = Run.open(source) if is_run(source) else None, hardware.choose_device(device), target.threat
     data = used_by(run)[0] if run and own_data else target.samples
-    settings = [threat.eps, threat.bounds, data.fingerprint(), batch_size, sorted(options.items())]
+    settings = [str(threat), threat.eps, threat.bounds, data.fingerprint(), batch_size, sorted(options.items())]
     options |= threat.arguments | {"samples": samples, "batch_size": batch_size, "training_samples": len(data)}
     statistics = weight_statistics(target.model, data, device=place, **options)
     stem = f"statistics-{statistics.setup.estimator}-{tag([dict(statistics.setup), *settings])}"

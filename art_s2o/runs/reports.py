@@ -6,6 +6,7 @@ from functools import cached_property
 from art_s2o.data.fingerprint import fingerprint_of
 from art_s2o.data.samples import Samples
 from art_s2o.evaluation import Report
+from art_s2o.evaluation.report import Selection
 from art_s2o.runs.folder import Run
 from art_s2o.runs.loading import load_model
 from art_s2o.runs.splits import to_test_on
@@ -43,11 +44,14 @@ class Reports:
         own = fingerprint_of(self._test_set.first(report.samples), self._run.threat)
         return own == report.setup.data_fingerprint
 
-    def best(self, threat: ThreatModel | None = None, dataset: str | None = None) -> Report | None:
+    def best(
+        self, threat: ThreatModel | None = None, dataset: str | None = None, validation: bool = False
+    ) -> Report | None:
         """By a strong suite and on most samples, at ``threat`` if that is not the run's own.
 
         Args:
             dataset: The benchmark that the run's data stand for. Its test set counts as the run's too.
+            validation: On the run's validation samples, and not on its test set.
         """
         threat = threat or self._run.threat
 
@@ -56,4 +60,6 @@ class Reports:
             return strong, not report.unreliable, report.samples, report.standard, -report.robust_accuracy
 
         fitting = (report for report in sorted(self.all, key=merit, reverse=True) if report.setup.is_at(threat))
+        if validation:
+            return next((report for report in fitting if (report.setup.selection or Selection()).validation), None)
         return next((report for report in fitting if self._is_on_test_set(report, dataset or self._run.dataset)), None)

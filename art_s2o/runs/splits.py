@@ -1,7 +1,7 @@
 """Which samples a run trains on, validates on and is tested on. ``samples.safetensors`` keeps the first two."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -81,9 +81,10 @@ def split_again(samples: Samples, recipe: Recipe, seen: Seen) -> tuple[Samples, 
     return _rest(samples, draws.among(samples, seen.validated), recipe)
 
 
-def source_of(run: Run, place: str | None = None) -> Source:
+def source_of(run: Run, place: str | None = None, label_map: Mapping[str, str] | None = None) -> Source:
     """The run's own data, or those at ``place``, as its model takes them."""
-    return Source(place or str(run.recipe.data), run.data.shape, run.data.classes, run.data.num_classes)
+    data, reading = run.data, replace(run.reading, label_map=label_map)
+    return Source(place or str(run.recipe.data), data.shape, data.classes, data.num_classes, reading)
 
 
 def used_by(run: Run) -> tuple[Samples, Samples | None]:
@@ -98,14 +99,14 @@ def used_by(run: Run) -> tuple[Samples, Samples | None]:
     return training, draws.where(samples, draws.among(samples, seen.validated))
 
 
-def to_test_on(run: Run, place: str | None = None) -> tuple[Samples, bool]:
+def to_test_on(run: Run, place: str | None = None, label_map: Mapping[str, str] | None = None) -> tuple[Samples, bool]:
     """What to test on, in the run's own data or at ``place``, and whether that is the run's own test set."""
     own = place in (None, run.recipe.data)
     if run.split_by_place and not run.benchmark and (found := first_format.find(run, place or str(run.recipe.data))):
         return found[1] or source_of(run, place).split("test"), True
-    source = source_of(run, place)
+    source = source_of(run, place, label_map)
     if own:
-        return source.split("test"), True
+        return source.split("test"), not label_map
     samples = source.to_evaluate()
     if source.undivided and draws.hold_out(samples, 10).any():  # perhaps its own data, moved
         tenth = source.split("test")

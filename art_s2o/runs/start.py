@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import nn
 
 from art_s2o.data import draws
 from art_s2o.data.samples import Samples
-from art_s2o.data.sources import Source, absolute, full_path
+from art_s2o.data.sources import Reading, Source, absolute, full_path
 from art_s2o.models import fitting_shape, is_timm_name
 from art_s2o.network import Normalized, load_weights
 from art_s2o.recipes.resuming import Kind, continued
@@ -41,6 +42,8 @@ def resolved(recipe: Kind) -> Kind:
     if recipe.eps is None or recipe.data is None:
         raise ValueError(f"{'eps' if recipe.eps is None else 'data'} is not set; give it in the recipe or as a flag")
     changes = {name: full_path(path) for name in ("extra_data", "init_weights") if (path := getattr(recipe, name))}
+    if Path(recipe.model, "config.json").is_file():
+        changes["model"] = full_path(recipe.model)
     for kind in find_plugins(recipe.plugins, recipe).values():
         changes |= recipe.part(kind.Settings).model_dump(mode="json", include=set(recipe.model_extra or ()))
     return recipe.model_copy(update=changes | {"data": absolute(recipe.data)})
@@ -58,7 +61,7 @@ def _code(recipe: Recipe) -> dict[str, str]:
 
 def _open_data(recipe: Recipe, folder: Path, begun: Run | None) -> tuple[Run, Samples, Samples | None, Samples | None]:
     shape = None if recipe.image_size is None else (3, recipe.image_size, recipe.image_size)
-    source = Source(str(recipe.data), shape)
+    source = Source(str(recipe.data), shape, reading=Reading(recipe.label, recipe.ignore))
     samples = source.split("train")
     if shape is not None and samples.shape[1:] != shape[1:]:
         raise ValueError(f"image_size applies to folders of images, and these data are arrays of shape {samples.shape}")
@@ -66,13 +69,19 @@ def _open_data(recipe: Recipe, folder: Path, begun: Run | None) -> tuple[Run, Sa
     if num_classes < 2:
         raise ValueError(f"{recipe.data} has only one class")
     data = DataDescription(shape=list(samples.shape), num_classes=num_classes, classes=source.classes, fingerprint=[])
+    if source.columns:
+        data.columns = source.columns
+    elif recipe.label or recipe.ignore:
+        raise ValueError(f"label and ignore name the columns of a CSV file, and {recipe.data} is none")
     run = Run(folder, recipe, data, package_versions(), code=_code(recipe), base=recipe._provenance.base)
     if not is_timm_name(recipe.model) and ":" in recipe.model:
         data.shape = list(fitting_shape(run.build_model(), samples.shape))
     samples = samples if list(samples.shape) == data.shape else samples.without_channel()
     extra = None
     if recipe.extra_data is not None:
-        extra = draws.by_content(Source(recipe.extra_data, samples.shape, source.classes, num_classes).to_add())
+        extra = draws.by_content(
+            Source(recipe.extra_data, samples.shape, source.classes, num_classes, run.reading).to_add()
+        )
         if extra.num_classes > num_classes:
             raise ValueError(f"the extra data have {extra.num_classes} classes, and the training data {num_classes}")
     data.fingerprint, test = [part.fingerprint() for part in (samples, extra) if part], None
@@ -81,6 +90,17 @@ def _open_data(recipe: Recipe, folder: Path, begun: Run | None) -> tuple[Run, Sa
         with suppress(ValueError):  # the test set may come later, and evaluating names its faults
             data.test_fingerprint = (test := source.split("test")).fingerprint()
     return run, samples, extra, test
+
+
+def _fitted_to(samples: Samples, recipe: Recipe, table: bool) -> Recipe:
+    """With the batch size, if that was left open, and with a table's columns standardised inside the model."""
+    count = min(len(samples), recipe.train_size or len(samples))
+    changes: dict[str, object] = {"batch_size": recipe.batch_size or min(128, max(32, 2 ** (count.bit_length() // 2)))}
+    if table and recipe.mean is None and recipe.init_weights is None:
+        x = np.sort(samples.take(torch.arange(len(samples)))[0].double().numpy(), 0)  # whatever order the rows had
+        std = np.where(np.ptp(x, 0), x.std(0), 1)
+        changes |= {"mean": x.mean(0).astype(np.float32).tolist(), "std": std.astype(np.float32).tolist()}
+    return recipe.model_copy(update=changes)
 
 
 def _first_weights(run: Run, parent: Run | None) -> nn.Module:
@@ -136,7 +156,9 @@ def start(recipe: Recipe, folder: Path | None) -> Start:
     run, samples, extra, test = _open_data(recipe, folder or Path(), begun)
     if begun is not None and begun.data != run.data:
         raise ValueError(f"{folder} holds a run on different data; use another --out")
-    model = _model(run := run if begun is None else replace(begun, recipe=recipe), begun)
+    run = run if begun is None else replace(begun, recipe=recipe)
+    run.recipe = _fitted_to(samples, recipe, bool(run.data.columns))
+    model = _model(run, begun)
     if begun is not None:
         try:
             seen = Seen.of(begun)

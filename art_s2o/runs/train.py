@@ -48,7 +48,7 @@ class _Job:
 def _set_up(recipe: Recipe, folder: Path | None, device: torch.device, group: Group = ALONE) -> _Job:
     first = start(recipe, folder)
     run, model, recipe = first.run, first.model, first.run.recipe
-    options = recipe.model_dump(include={"batch_size", "crop", "flip", "extra_share"})
+    options = recipe.model_dump(include={"batch_size", "crop", "flip", "extra_share", "min_epoch", "balance"})
     batches = ShuffledBatches(
         first.training, threat=run.threat, device=device, extra=first.extra, group=group, **options
     )
@@ -177,8 +177,8 @@ def estimate(recipe: Recipe, device: DeviceLike = None) -> tuple[Run, float]:
             times.append(group.gather(time.perf_counter() - clock)[0])
     seconds = times[0] + min(times[1:]) * job.updates
     if job.validation is not None:
-        part, clock = job.validation.first(recipe.batch_size), time.perf_counter()
-        validation.accuracies(loop.model, part, loop.threat, recipe.validation_steps, recipe.batch_size)
+        part, clock = job.validation.first(job.run.recipe.batch_size), time.perf_counter()
+        validation.accuracies(loop.model, part, loop.threat, recipe.validation_steps, len(part))
         rounds = math.ceil(recipe.epochs / recipe.validation_interval)
         seconds += (time.perf_counter() - clock) * rounds * len(job.validation) / len(part)
     job.run.shortcuts = loop.update.shortcuts()

@@ -111,7 +111,9 @@ class S2ORegularizer:
 
     def _take_recorded(self) -> dict[str, list[Tensor]]:
         names = self.layers or [""]
-        recorded = {name: [as_logits(value) for seen, value in self._calls if seen == name] for name in names}
+        recorded = {
+            name: [value if name else as_logits(value) for seen, value in self._calls if seen == name] for name in names
+        }
         self._calls.clear()
         for name, passes in recorded.items():
             where = f"layer {name!r}" if name else "the model"

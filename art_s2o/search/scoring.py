@@ -96,7 +96,7 @@ class Judge:
         recipe = self.run.recipe.model_copy(update=brief | {"eps_warmup": 0, "alpha_warmup": 0, "awp_warmup": 0})
         samples = self.training.spaced(settings.finetune_size)
         batches = ShuffledBatches(
-            samples, recipe.batch_size, self.threat, device_of(model), crop=recipe.crop, flip=recipe.flip
+            samples, self.settings.batch_size, self.threat, device_of(model), crop=recipe.crop, flip=recipe.flip
         )
         optimizer = create_optimizer(model, recipe)
         updates = settings.finetune_epochs * math.ceil((batches.length or 0) / recipe.accumulate)
@@ -114,4 +114,4 @@ class Judge:
                 )
         except NonFiniteLoss:
             return 0.0, 0.0
-        return accuracies(model, self.validation, self.threat, settings.validation_steps, recipe.batch_size)
+        return accuracies(model, self.validation, self.threat, settings.validation_steps, settings.batch_size)

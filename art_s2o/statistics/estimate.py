@@ -26,7 +26,7 @@ from art_s2o.statistics.lipschitz import NotApplicable, growth
 from art_s2o.statistics.result import LayerStatistics, StatisticsSetup, WeightStatistics
 from art_s2o.support.hardware import DeviceLike
 from art_s2o.support.randomness import seeded
-from art_s2o.threat import Bounds, NormLike, ThreatModel
+from art_s2o.threat import Bounds, Eps, NormLike, ThreatModel
 
 ESTIMATORS = ("laplace", "sampling")
 _GROUP_VALUES = 2**27
@@ -151,9 +151,10 @@ def weight_statistics(
     x: Data,
     y: ArrayLike | None = None,
     *,
-    eps: float | str,
+    eps: Eps,
     norm: NormLike = "Linf",
     bounds: Bounds | None = None,
+    mask: ArrayLike | None = None,
     estimator: str = "laplace",
     layers: str | Sequence[str] | None = None,
     samples: int | None = 2048,
@@ -169,7 +170,7 @@ def weight_statistics(
 ) -> WeightStatistics:
     """The weight correlation of each Linear and Conv2d layer, on clean and adversarial data, and the bound's terms.
 
-    ``model``, ``x``, ``y``, ``eps``, ``norm``, ``bounds`` and ``device`` are as in ``evaluate``.
+    ``model``, ``x``, ``y``, ``eps``, ``norm``, ``bounds``, ``mask`` and ``device`` are as in ``evaluate``.
 
     Args:
         estimator: ``"laplace"`` or ``"sampling"``.
@@ -186,10 +187,11 @@ def weight_statistics(
         raise ValueError(f"estimator must be 'laplace' or 'sampling', not {estimator!r}")
     if not min(batch_size, 1 if samples is None else samples, epochs, threshold, margin, wrm_penalty) > 0:
         raise ValueError("samples, batch_size, epochs, threshold, margin and wrm_penalty must be above zero")
-    threat = ThreatModel(eps, norm, bounds_of(model, bounds))
-    attack = PGD(**threat.arguments, steps=steps, seed=seed)
+    threat = ThreatModel(eps, norm, bounds_of(model, bounds), mask)
     with seeded(seed), examined(model, device, float32=True) as subject:
         data = collect(x if y is None else (x, y), None, samples).spaced(samples)
+        threat = threat.for_any(next(data.blocks(1))[0])
+        attack = PGD(**threat.arguments, steps=steps, seed=seed)
         clean = [as_inputs(part, threat, subject.device).clone() for part, _ in data.blocks(batch_size)]
         for part in clean:
             threat.check(part)
@@ -230,7 +232,7 @@ def weight_statistics(
             ),
             log_gradient_floor=_log_gradient_floor(subject, clean + adversarial, 2 * labels.split(batch_size)),
             input_norm=max(float(part.flatten(1).norm(dim=1).max()) for part in clean),
-            radius=threat.eps * threat.norm.reach(clean[0]),
+            radius=max(member.eps * member.norm.reach(clean[0]) for member in threat.members),
             samples=training_samples or len(data),
             spread=sum(map(bound.spread, streams)),
             independent_spread=sum(math.sqrt(side) for pair in streams for side in pair[0].shape),

@@ -9,6 +9,10 @@ class InertRegularizer(RuntimeError, ValueError):
     """S²O would have no effect as it is being used."""
 
 
+class NotRobustEnough(Exception):
+    """A model failed ``evaluate --fail-under``."""
+
+
 class DamagedFile(ValueError):
     """A stored file is missing or unsound. ``fault`` says so without the ``cure`` that the message ends with."""
 

@@ -8,6 +8,10 @@ _LATER_SETTINGS: dict[str, object] = {"average_statistics": True, "norm_momentum
 )
 
 
+_LATER_SETTINGS |= {"min_epoch": 0, "balance": 0.0, "method_args": {}, "ignore": []}
+_LATER_SETTINGS |= dict.fromkeys(("min_side", "mask", "label"))
+
+
 def settings(fields: dict[str, Any]) -> dict[str, Any]:
     """The stored settings of a run or a search, with those that came later."""
     if not isinstance(fields, dict):

@@ -48,12 +48,12 @@ def _latex(rows: Rows) -> str:
 
 def _csv(rows: Rows) -> str:
     buffer = io.StringIO()
-    safe = [["'" + cell if cell.startswith(("=", "+", "-", "@")) else cell for cell in row] for row in rows]
+    safe = [["'" + cell if re.match(r"[=+@]|-(?!\d+(\.\d+)?$)", cell) else cell for cell in row] for row in rows]
     csv.writer(buffer, lineterminator="\n").writerows(safe)
     return buffer.getvalue().rstrip("\n")
 
 
 def render(rows: Rows, style: Style = "text") -> str:
     """The first row is the header."""
-    flat = [[" ".join("".join(c if c.isprintable() else " " for c in cell).split()) for cell in row] for row in rows]
+    flat = [["".join(c if c.isprintable() else " " for c in cell).strip() for cell in row] for row in rows]
     return {"text": _text, "markdown": _markdown, "latex": _latex, "csv": _csv}[style](flat)

@@ -1,11 +1,16 @@
 from .model import Bounds as Bounds
+from .model import Eps as Eps
 from .model import ThreatModel as ThreatModel
 from .model import as_floats as as_floats
 from .norm import Ball as Ball
 from .norm import Norm as Norm
 from .norm import NormLike as NormLike
 from .norm import find_norm as find_norm
+from .norm import names_norm as names_norm
 from .norm import per_sample as per_sample
 from .radii import format_radius as format_radius
+from .radii import largest_radius as largest_radius
+from .radii import parse_eps as parse_eps
 from .radii import parse_radius as parse_radius
+from .radii import read_entries as read_entries
 from .radii import same_radius as same_radius

@@ -47,6 +47,14 @@ class Norm(ABC):
     def project(self, ball: "Ball", x: Tensor) -> Tensor:
         """The point of ``ball``, within its radius and its bounds, that is nearest to ``x``."""
 
+    def step(self, ball: "Ball", x: Tensor, size: Tensor, gradient: Tensor) -> Tensor:
+        """The point of ``ball`` that an attack at ``x`` goes to, by a step of ``size`` along ``gradient``."""
+        return self.project(ball, torch.addcmul(x, size, self.direction(gradient)))
+
+    def stretched(self, weights: Tensor) -> "Norm":
+        """This norm with each feature's reach multiplied by its weight."""
+        return Stretched(self, weights)
+
     def dual_length(self, gradient: Tensor) -> Tensor:
         """The most that a step of length one gains along ``gradient``, of shape (N,)."""
         return (gradient * self.direction(gradient)).flatten(1).sum(1)
@@ -85,9 +93,53 @@ class Ball(NamedTuple):
         """The nearest allowed point."""
         return self.norm.project(self, x)
 
+    def step(self, x: Tensor, size: Tensor, gradient: Tensor) -> Tensor:
+        """An allowed point, a step of ``size`` from ``x`` along ``gradient``."""
+        return self.norm.step(self, x, size, gradient)
+
+    def corner(self) -> Tensor:
+        """A random point far out."""
+        return self.step(self.centre, self.radius, torch.randn_like(self.centre))
+
     def sample(self) -> Tensor:
         """A random allowed point."""
         return self.project(self.centre + self.radius * self.norm.start(self.centre))
+
+
+class Stretched(Norm):
+    """``base`` on the change divided by ``weights``, which broadcast against a batch. A weight of 0 fixes a feature."""
+
+    def __init__(self, base: Norm, weights: Tensor) -> None:
+        self.base, self.weights, self.inverse = base, weights, weights.reciprocal().masked_fill(weights == 0, 0)
+        vars(self).update(name=base.name, first_step=base.first_step)
+
+    def length(self, delta: Tensor) -> Tensor:
+        """Of the features that may move."""
+        return self.base.length(delta * self.inverse.to(delta.device))
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        return self.weights * self.base.direction(self.weights * gradient)
+
+    def noise(self, like: Tensor) -> Tensor:
+        return self.weights * self.base.noise(like)
+
+    def start(self, like: Tensor) -> Tensor:
+        return self.weights * self.base.start(like)
+
+    def _in_units(self, ball: Ball, x: Tensor) -> tuple[Ball, Tensor]:
+        origin = torch.zeros_like(x)
+        low, high = (((bound - ball.centre) * self.inverse).nan_to_num(0) for bound in (ball.lower, ball.upper))
+        inner = Ball(origin, ball.radius, *self.base.box(origin, ball.radius, low, high), self.base)
+        return inner, (x - ball.centre) * self.inverse
+
+    def _back(self, ball: Ball, point: Tensor) -> Tensor:
+        return torch.addcmul(ball.centre, self.weights, point).clamp(ball.lower, ball.upper)
+
+    def project(self, ball: Ball, x: Tensor) -> Tensor:
+        return self._back(ball, self.base.project(*self._in_units(ball, x)))
+
+    def step(self, ball: Ball, x: Tensor, size: Tensor, gradient: Tensor) -> Tensor:
+        return self._back(ball, self.base.step(*self._in_units(ball, x), size, self.weights * gradient))
 
 
 NormLike = str | float | Norm | type[Norm]
@@ -99,13 +151,21 @@ def _key(name: object) -> str:
     return str(name).strip().lower().removeprefix("l").removesuffix(".0")
 
 
+def _known() -> dict[str, type[Norm]]:
+    for module in modules_in("art_s2o.threat.norms"):
+        importlib.import_module(module)
+    return _KNOWN
+
+
+def names_norm(value: object) -> bool:
+    return _key(value) in _known() or ":" in str(value)
+
+
 def find_norm(value: NormLike) -> Norm:
     """From ART's spellings (``np.inf``, ``2``), RobustBench's (``"Linf"``), a :class:`Norm`, or ``module:Class``."""
     if isinstance(value, Norm):
         return value
-    for module in modules_in("art_s2o.threat.norms"):
-        importlib.import_module(module)
-    kind = import_object(value) if isinstance(value, str) and ":" in value else _KNOWN.get(_key(value), value)
+    kind = import_object(value) if isinstance(value, str) and ":" in value else _known().get(_key(value), value)
     if not (isinstance(kind, type) and issubclass(kind, Norm)):
         raise ValueError(f"norm must be {' or '.join(repr(known.name) for known in _KNOWN.values())}, not {value!r}")
     return kind()

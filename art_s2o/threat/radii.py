@@ -1,7 +1,10 @@
 """Radii as people write them. Free of torch, so that the command starts quickly."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
+
+from art_s2o.support.reading import read_yaml
 
 
 def parse_radius(value: Any, name: str = "eps") -> float:
@@ -17,6 +20,38 @@ def parse_radius(value: Any, name: str = "eps") -> float:
     if isinstance(value, bool) or not 0 <= radius < math.inf:
         raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")
     return radius
+
+
+def read_entries(value: Any, name: str) -> Any:
+    """What a flag's text stands for: ``KEY=VALUE,...``, ``[...]``, ``{...}`` or a ``.npy`` file."""
+    if isinstance(value, str) and value.lower().endswith(".npy"):
+        import numpy as np
+
+        try:
+            value = np.load(value)
+        except (OSError, ValueError, EOFError) as error:
+            raise ValueError(f"cannot read {name} from {value}: {error}") from None
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        return read_yaml(value.encode(), name)
+    if isinstance(value, str) and "=" in value:
+        pairs = [item.rpartition("=")[::2] for item in value.split(",")]
+        if len(entries := {key.strip(): text for key, text in pairs}) < len(pairs):
+            raise ValueError(f"{name} names something twice in {value!r}")
+        return entries
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def parse_eps(value: Any, name: str = "eps") -> Any:
+    """One radius, or nested lists of them, or a dictionary of either."""
+    if isinstance(value := read_entries(value, name), Mapping):
+        return {key: parse_eps(part, f"{name} of {key}") for key, part in value.items()}
+    return [parse_eps(part, name) for part in value] if isinstance(value, list | tuple) else parse_radius(value, name)
+
+
+def largest_radius(value: Any, name: str = "eps") -> float:
+    """Of one radius, or of an array of them."""
+    radii = parse_eps(value, name)
+    return max(map(largest_radius, radii), default=0) if isinstance(radii, list) else parse_radius(radii, name)
 
 
 def format_radius(radius: float) -> str:

@@ -25,6 +25,7 @@ class Adversary:
     """What an objective makes its examples with. Use it inside ``frozen(model)``.
 
     Attributes:
+        threat: That of the present batch: one member of a union, with these samples' masks.
         scale: The present radius, as a multiple of eps.
         splits: Into how many shorter steps each step is divided. It grows when training collapses.
         usual: Whether the present batch has the shape that code is compiled for.
@@ -42,7 +43,7 @@ class Adversary:
         if attack is not None and type(attack) is not PGD and settings.eps_factor > 1:
             raise ValueError("eps_factor cannot widen an attack that is not ours; leave one of the two out")
         self.threat, self.attack, self.num_classes = threat, attack, num_classes
-        self.steps = settings.max_iter
+        self.whole, self.steps = threat, settings.max_iter
         self.step_share = settings.eps_step / threat.eps if settings.eps_step and threat.eps else None
         self.scale, self.splits, self.usual, self._momentum = 1.0, 1, True, 0.0
         self.module, self.settings, self._shortcuts = model, settings, shortcuts.shortcuts
@@ -71,6 +72,10 @@ class Adversary:
         """Probe the shortcuts on the present weights."""
         if isinstance(self.attack, PGD):
             self.attack.threat.check(x)
+        self.whole = self.whole.to(x.device, x)
+        self.threat = self.whole.for_any(x)
+        for member in self.threat.members:  # an update does not wait for the host
+            member.around(x)
         separable = self._shortcuts and not self.settings.attack_batch_statistics  # each sample's logits are its own
         if not (self._step.active and self._step_probed and self.model.still_serves(self.module, x)):
             self.model = Prepared(self.module, x, channels_last=self._shortcuts, fold=separable)
@@ -88,6 +93,14 @@ class Adversary:
             status[FOLDING] = "the attack uses each batch's statistics"
         unused = None if self._step_probed or self.attack is None else "the attack is an object of its own"
         return status | {"bfloat16 attack": self.precision.attack_off, "compiled attack": self._step.off or unused}
+
+    def face(self, turn: int, x: Tensor, ids: Tensor | None) -> None:
+        """Take up the threat to the batch ``x``. The members of a union take turns."""
+        self.threat = self.whole.members[turn % len(self.whole.members)]
+        if self.threat.has_rows(x):
+            if ids is None:
+                raise ValueError("a mask per sample needs each sample's row as the third item of the loader's batches")
+            self.threat = self.threat.at(ids, x)
 
     def ball(self, x: Tensor, scale: float = 1.0) -> Ball:
         return self.threat.around(x, scale * self.scale)
@@ -119,7 +132,7 @@ class Adversary:
             return self.ascend(cross_entropy, y, ball, start, self.sizes(self.steps))
         if type(self.attack) is PGD:  # its checks of the input would wait for the device
             with self.precision.block(self.bfloat16):
-                examples = self.attack.run(self.model, x, y, self.scale)
+                examples = self.attack.run(self.model, x, y, self.scale, self.threat)
         else:
             examples = self.attack(self.model, x, y)
         return self.model.arrange(ball.project(examples.detach()))

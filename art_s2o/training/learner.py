@@ -108,6 +108,7 @@ class Learner:
             self.adversary.model.refresh()
             for x, label, _, usual, ids in shards:
                 x, self.adversary.usual = self.adversary.model.arrange(x), usual
+                self.adversary.face(step.number, x, ids)
                 x_adv, target = self._attack(x, label, math.ceil(settings.ratio * len(x)))
                 given = (x, x_adv, hard(label), target, label, ids, member, len(x) / total)
                 batches.append(Batch(partial(self._forward, usual), self.criterion, *given))
@@ -118,6 +119,7 @@ class Learner:
         if count in (0, len(x)):
             return self.objective.examples(self.adversary, x, label) if count else (x, label)
         chosen = torch.randperm(len(x), device=x.device)[:count]
+        self.adversary.threat = self.adversary.threat.at(chosen, x)
         part, target = self.objective.examples(self.adversary, self.adversary.model.arrange(x[chosen]), label[chosen])
         label = soft(label, self.adversary.num_classes) if target.ndim == 2 else label
         return x.index_put((chosen,), part), label.index_put((chosen,), target)

@@ -111,7 +111,7 @@ class Loop:
             group.gather(resolve_seed(settings.seed))[0],
         )
         group.copy_from_first(list(model.state_dict().values()))
-        objective = objective or create_objective(settings.method, settings.beta)
+        objective = objective or create_objective(settings.method, settings.beta, settings.method_args)
         self.context = Context(model, members_of(model), objective, threat, num_classes, self.seed, group)
         kinds = find_plugins(plugins or settings.plugins, settings)
         self.plugins = {key: kind(settings.part(kind.Settings), self.context) for key, kind in kinds.items()}

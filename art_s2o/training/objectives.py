@@ -1,6 +1,7 @@
 """Training methods. Each makes examples, then gives a fit term and a consistency term."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -144,14 +145,22 @@ class NFGSM(Fast):
         return adversary.ascend(cross_entropy, hard(target), adversary.ball(x, reach), start, [size / reach]), target
 
 
+class FGSM(Fast):
+    """One step of eps from the clean input (Goodfellow et al., 2015). It soon collapses, and is here for study."""
+
+    def examples(self, adversary: Adversary, x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return adversary.ascend(cross_entropy, hard(target), adversary.ball(x), x, [1.0]), target
+
+
 class _Function(Objective):
     uses_clean_logits = True
 
-    def __init__(self, terms: Callable[[Batch], Terms]) -> None:
+    def __init__(self, terms: Callable[..., Terms], arguments: Mapping[str, Any]) -> None:
         self._terms: Any = terms
+        self._arguments = arguments
 
     def __call__(self, batch: Batch) -> Terms:
-        terms = self._terms(batch)
+        terms = self._terms(batch, **self._arguments)
         if not (isinstance(terms, tuple) and len(terms) == 2):
             raise ValueError("an objective must return a pair (fit, consistency); the second may be 0")
         return terms
@@ -171,20 +180,27 @@ METHODS: dict[str, type[Objective]] = {
     "avmixup": AVMixup,
     "fast": Fast,
     "nfgsm": NFGSM,
+    "fgsm": FGSM,
     "clean": Clean,
 }
 
 
-def create_objective(method: Method, beta: float | None = None) -> Objective:
+def create_objective(
+    method: Method, beta: float | None = None, arguments: Mapping[str, Any] | None = None
+) -> Objective:
     """From a method's name, ``module:name``, an :class:`Objective`, or a function of a :class:`Batch`."""
     found: Any = method
     if isinstance(method, str):
         found = import_object(method) if ":" in method else METHODS.get(method.lower())
     if not callable(found):
         raise ValueError(f"unknown method {method!r}; use {', '.join(METHODS)} or an objective of your own")
-    if beta is not None:
-        if not (isinstance(found, type) and issubclass(found, _Consistent)):
-            raise ValueError(f"beta belongs to the methods trades and mart, and the method is {method!r}")
-        return found(beta)
-    found = found() if isinstance(found, type) else found
-    return found if isinstance(found, Objective) else _Function(found)
+    if beta is not None and not (isinstance(found, type) and issubclass(found, _Consistent)):
+        raise ValueError(f"beta belongs to the methods trades and mart, and the method is {method!r}")
+    arguments = dict(arguments or {}) | ({} if beta is None else {"beta": beta})
+    try:
+        inspect.signature(found).bind(*([] if isinstance(found, type) else [None]), **arguments)
+    except TypeError as error:
+        raise ValueError(f"method_args do not fit the method {method!r}: {error}") from None
+    if isinstance(found, type):
+        found, arguments = found(**arguments), {}
+    return found if isinstance(found, Objective) else _Function(found, arguments)

@@ -6,7 +6,7 @@ They stand apart from the code that they govern so that the command can list the
 import difflib
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -51,7 +51,9 @@ class MethodSettings(Settings):
     """The objective."""
 
     method: str = "pgd"
-    """pgd, trades, mart, avmixup, fast, nfgsm, clean, or module:objective."""
+    """pgd, trades, mart, avmixup, fast, nfgsm, fgsm, clean, or module:objective."""
+    method_args: dict[str, Any] = {}
+    """Arguments of the method's class or function, as in --method-args.gamma 1.5."""
     beta: Amount | None = None
     """Weight of the consistency term of trades and mart; 6 if not given."""
     label_smoothing: Share = 0

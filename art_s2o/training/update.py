@@ -78,6 +78,7 @@ class Update:
 
     def prepare(self, x: Tensor, target: Tensor, samples: int | None, keep_precision: bool = False) -> None:
         """Check the model against a batch, probe the fast paths, and start the plug-ins if they have not been."""
+        self.context.threat.check_rows(x, samples)
         keep_precision |= self.count < self._next_probe
         if not keep_precision:
             self._next_probe = self.count + _UPDATES_BETWEEN_PROBES

@@ -40,9 +40,11 @@ def accuracies(
     def count(x: Tensor, y: Tensor, size: int) -> Tensor:
         """Float32 may not fit where training in bfloat16, or on smaller batches, did."""
         try:
-            arena = Arena(subject, x, y, threat, size, 0)
-            search_all(arena, ladder)
-            return torch.stack([arena.correct.sum(), arena.robust.sum()])
+            arenas = [Arena(subject, x, y, member, size, 0) for member in threat.for_any(x).members]
+            for before, arena in zip([arenas[0], *arenas], arenas, strict=False):
+                arena.robust &= before.robust
+                search_all(arena, ladder)
+            return torch.stack([arenas[0].correct.sum(), arenas[-1].robust.sum()])
         except (RuntimeError, MemoryError) as error:
             if not hardware.out_of_memory(error) or size == 1:
                 raise

@@ -6,8 +6,9 @@ import numpy as np
 from helpers import blobs, write_npz
 
 from art_s2o.cli import main
-from art_s2o.runs.compare import _shipped, compare
+from art_s2o.runs.compare import compare
 from art_s2o.runs.evaluate import evaluate_target
+from art_s2o.runs.rows import shipped
 from art_s2o.runs.targets import run_target
 from art_s2o.runs.train import train
 
@@ -15,7 +16,7 @@ X = blobs(4, shape=(3, 32, 32))[0]
 
 
 def test_published_entries_have_the_best_known_figure():
-    rows = {(row.name, row.dataset): row for data in ("cifar10", "cifar100") for row in _shipped(data, "Linf")}
+    rows = {(row.name, row.dataset): row for data in ("cifar10", "cifar100") for row in shipped(data, "Linf")}
     assert (rows["Gowal2021", "cifar10"].robust, rows["Wang2023", "cifar100"].robust) == ([58.50], [42.66])
 
 
@@ -37,7 +38,7 @@ def test_compare(tiny, tmp_path, capsys):
     assert (rows[0]["name"], rows[0]["seeds"], rows[0]["clean"]) == (
         "'=a_*",
         "2",
-        f"{np.mean(clean):.2f} ± {np.std(clean, ddof=1):.2f}",
+        f"{np.mean(clean):.2f}",
     )
     notes = {row["name"]: row["against the first row"].removeprefix("not comparable: ") for row in rows}
     assert [notes[name] for name in ("b&c", "d", "Rice2020", "Zhang2019")] == [

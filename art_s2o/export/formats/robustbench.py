@@ -12,21 +12,21 @@ from torch import nn
 
 from art_s2o.adapters.classifier import Model
 from art_s2o.data.sources import dataset_name
-from art_s2o.evaluation import Report
+from art_s2o.evaluation import CorruptionReport, Report
 from art_s2o.export.order import Order, Written
-from art_s2o.export.original import Original, check_name
-from art_s2o.export.zoo.admission import objections
-from art_s2o.export.zoo.boards import BOARDS, Board, find_board, shortfalls
+from art_s2o.export.original import Original, check_name, origin_of
+from art_s2o.export.zoo.boards import BOARDS
+from art_s2o.export.zoo.claim import Claim, against_attacks, against_corruptions
 from art_s2o.export.zoo.earlier import Earlier
 from art_s2o.export.zoo.entry import entry_source, load_entry, zoo_weights
 from art_s2o.export.zoo.issue import issue_text
 from art_s2o.models import Origin
 from art_s2o.models.preact_resnet import PreActResNet18
 from art_s2o.models.wide_resnet import WideResNet
-from art_s2o.network import Ensemble, fingerprint
+from art_s2o.network import Enlarged, Ensemble
 from art_s2o.support import store
 from art_s2o.support.randomness import seeded
-from art_s2o.threat import Bounds, NormLike, ThreatModel, format_radius
+from art_s2o.threat import Bounds, Eps, NormLike, ThreatModel
 
 _NO_BOARD = "Belongs to no RobustBench board."
 _OVERLAP = "Its training data contain {} of the test images."
@@ -60,6 +60,8 @@ def _architecture(net: nn.Module, origin: Origin | None) -> tuple[str, str | Non
         return origin.name.rpartition(":")[2], None
     if isinstance(net, Ensemble):
         return f"Ensemble of {len(net.members)}", None
+    if isinstance(net, Enlarged):
+        return _architecture(net.net, origin_of(net.net, (3, net.side, net.side)))[0], None
     arguments = vars(net)["arguments"]
     classes, colour = f"num_classes={arguments['num_classes']}", arguments.get("in_chans") == 3
     if isinstance(net, PreActResNet18):
@@ -74,20 +76,7 @@ def _architecture(net: nn.Module, origin: Origin | None) -> tuple[str, str | Non
             f"WideResNet-{depth}-{width}",
             f"WideResNet(depth={depth}, {classes}, widen_factor={width})" if known else None,
         )
-    return type(net).__name__, None
-
-
-def _no_board(dataset: str, threat: ThreatModel) -> str:
-    boards = ", ".join(f"{board.dataset} {board.threat}" for board in BOARDS)
-    return f"{dataset} at {threat} belongs to no board of RobustBench, which has {boards}"
-
-
-def _judge(
-    report: Report | None, board: Board, model: nn.Module, imagenet: store.StrPath | None, preprocessing: str
-) -> list[str]:
-    reasons = ["there is no report"] if report is None else shortfalls(report, board, model, imagenet, preprocessing)
-    needed = f"autoattack_acc needs the standard suite on these weights and the {board.samples:,} test images"
-    return [f"{needed}: {'; '.join(reasons)}"] if reasons else []
+    return arguments.get("name", type(net).__name__), None
 
 
 def export_robustbench(
@@ -97,8 +86,8 @@ def export_robustbench(
     *,
     dataset: str,
     norm: NormLike = "Linf",
-    eps: float | str,
-    report: Report | store.StrPath | None = None,
+    eps: Eps | None = None,
+    report: Report | CorruptionReport | store.StrPath | None = None,
     title: str = "",
     link: str = "",
     authors: str = "",
@@ -124,7 +113,8 @@ def export_robustbench(
         name: The model's id: first author, year and first word of the title.
         eps: In [0, 1] units, like the export's input.
         report: A report or its JSON file. Only a ``standard`` one on these weights, the board's test set and the
-            board's eps fills in the accuracies, and only for a model that RobustBench admits.
+            board's eps fills in the accuracies, and only for a model that RobustBench admits. With a report of
+            ``evaluate_corruptions``, and no eps, the entry is for the board of common corruptions.
         additional_data: Real data beyond the training set were used. This and the texts, such as ``title``, stay as
             an earlier export of the same name has them if they are not given.
         generated_data: Say in the footnote that generated data were used.
@@ -141,35 +131,33 @@ def export_robustbench(
     dataset = dataset_name(dataset) or dataset.lower()
     if preprocessing not in _PREPROCESSING_SIDES:
         raise ValueError(f"preprocessing is one of {', '.join(_PREPROCESSING_SIDES)}, not {preprocessing!r}")
-    threat = ThreatModel(eps, norm)
-    report = report if report is None or isinstance(report, Report) else Report.load(report)
-    board, known = find_board(dataset, threat), next((b for b in BOARDS if b.dataset == dataset), None)
+    if not (report is None or isinstance(report, Report | CorruptionReport)):
+        report = (CorruptionReport if eps is None else Report).load(report)
+    known = next((b for b in BOARDS if b.dataset == dataset), None)
     if known is not None:
         wanted = (3, *[_PREPROCESSING_SIDES[preprocessing]] * 2) if dataset == "imagenet" else known.shape
         input_shape = input_shape or wanted
-    original = Original.of(model, input_shape or (report.setup.sample_shape if report else None), bounds)
+    original = Original.of(
+        model, input_shape or (report.setup.sample_shape if isinstance(report, Report) else None), bounds
+    )
     if known is not None and (original.num_classes, original.shape) != (known.num_classes, wanted):
         raise ValueError(
             f"{dataset} has {known.num_classes} classes and samples of shape {wanted}, "
             f"but the model has {original.num_classes} outputs and takes {original.shape}"
         )
     origin = original.origin(factory, model_args)
-    own_report = report if report and report.setup.weights_fingerprint == fingerprint(original.model) else None
-    barred = objections(original, own_report)
-    if barred:
-        missing = [f"RobustBench does not admit this model, and AutoAttack would overrate it: {'; '.join(barred)}"]
-    elif board is None:
-        missing = [_no_board(dataset, threat)]
+    if isinstance(report, CorruptionReport):
+        claim = against_corruptions(original, dataset, report)
+    elif eps is None:
+        raise ValueError("give the board's eps, or the report of evaluate_corruptions")
     else:
-        missing = _judge(report, board, original.model, imagenet, preprocessing)
-    accepted = None if missing else report
-    lesser = own_report if missing and not barred and own_report and own_report.is_on(original.model) else None
-    missing += [caveat] if caveat else []
+        claim = against_attacks(original, dataset, ThreatModel(eps, norm), report, imagenet, preprocessing)
+    missing = claim.missing + ([caveat] if caveat else [])
     architecture, zoo_class = _architecture(original.net, origin)
     given = {"title": title, "link": link, "authors": authors, "venue": venue, "footnote": footnote}
     given |= {"checkpoint_url": checkpoint_url, "code_url": code_url}
 
-    out, place = Path(out_dir), Path(dataset, threat.norm.name)
+    out, place = Path(out_dir), Path(dataset, claim.threat)
     files = {
         "weights": place / f"{name}.pt",
         "entry": "model_zoo" / place / f"{name}.py",
@@ -184,21 +172,20 @@ def export_robustbench(
         details = {key: value or kept.get(key, "") for key, value in given.items()}
         if blank := [key for key, value in details.items() if not value and key != "footnote"]:
             missing.append(f"not given: {', '.join(blank)}")
-        overlap = 0 if accepted is None else accepted.overlap
-        details["footnote"] = _footnote(details["footnote"], board, generated_data and not footnote, overlap)
+        details["footnote"] = _footnote(details["footnote"], claim, generated_data and not footnote)
         extra = earlier.info.get("additional_data") if additional_data is None else additional_data
-        info = _record(details, bool(extra), dataset, architecture, threat, accepted)
+        info = _record(details, bool(extra), dataset, architecture, claim)
         info |= earlier.added(info)
-        earlier.check_figure(info["autoattack_acc"])
+        earlier.check_figure(claim.key, claim.figure)
         store.write_state(stage / files["weights"], weights)
         store.write_text(stage / files["entry"], entry := entry_source(original, origin, name, dataset, preprocessing))
         _prove(original, stage / files["entry"], stage / files["weights"], dataset)
         store.write_text(stage / files["entry"], earlier.with_drive_id(entry))
         store.write_json(stage / files["model_info"], info, indent=2)
-        issue = issue_text(name, info, threat.norm.name, zoo_class, details, missing, lesser, earlier.licence())
+        issue = issue_text(name, info, claim, zoo_class, details, missing, earlier.licence())
         store.write_text(stage / files["issue"], issue)
-        if accepted is not None:
-            accepted.save(stage / report_file)
+        if claim.accepted is not None:
+            claim.accepted.save(stage / report_file)
         else:
             (out / report_file).unlink(missing_ok=True)
         written = sorted(path.relative_to(stage) for path in stage.rglob("*") if path.is_file())
@@ -206,7 +193,7 @@ def export_robustbench(
         store.write_text(stage / files["checksums"], "".join(sums))
         edited = earlier.keep_edited(stage)
     paths = {key: out / path for key, path in files.items()}
-    return Submission(out, **paths, info=info, missing=missing, admissible=not barred, edited=edited)
+    return Submission(out, **paths, info=info, missing=missing, admissible=claim.admissible, edited=edited)
 
 
 def write(order: Order) -> Written:
@@ -215,29 +202,32 @@ def write(order: Order) -> Written:
         "real" in outside or ("pretrained" in outside and order.dataset != "imagenet")
     ):
         details["additional_data"] = True
-    details |= {
-        key: getattr(order, key) for key in ("dataset", "report", "input_shape", "bounds", "caveat", "overwrite")
-    }
+    details |= {key: getattr(order, key) for key in ("dataset", "input_shape", "bounds", "caveat", "overwrite")}
+    if not order.threat.is_plain and not order.corruptions:
+        raise ValueError(
+            f"no board has the threat {order.threat}; give the --eps of one that does, or another --format"
+        )
     details |= {"norm": order.threat.norm, "eps": order.threat.eps, "generated_data": "generated" in outside}
+    details["report"] = order.corruptions or order.report
     done = export_robustbench(order.model, order.name, order.out, **details)
     notes = [f"Loaded back, it gives the model's logits.\nIssue text: {done.issue}"]
     notes += [f"What you filled in is kept. For any other edits, see {path}" for path in done.edited]
     notes += [f"Missing: {item}." for item in done.missing]
-    return Written(done.weights, notes, done.admissible and not done.info["autoattack_acc"])
+    return Written(done.weights, notes, done.admissible and done.info.get("autoattack_acc") == "")
 
 
-def _footnote(text: str, board: Board | None, generated_data: bool, overlap: int) -> str:
+def _footnote(text: str, claim: Claim, generated_data: bool) -> str:
     text = re.sub(_OVERLAP.format("[0-9]+"), "", text.removeprefix(_NO_BOARD)).strip()
     declared = _GENERATED if generated_data and not re.search("synthetic|generated", text) else ""
     return " ".join(
-        filter(None, [_NO_BOARD if board is None else "", text, declared, _OVERLAP.format(overlap) if overlap else ""])
+        filter(
+            None,
+            [_NO_BOARD * (not claim.has_board), text, declared, _OVERLAP.format(claim.overlap) * bool(claim.overlap)],
+        )
     )
 
 
-def _record(
-    details: dict[str, str], extra: bool, dataset: str, architecture: str, threat: ThreatModel, accepted: Report | None
-) -> dict[str, Any]:
-    robust = "" if accepted is None else f"{100 * accepted.robust_accuracy:.2f}"
+def _record(details: dict[str, str], extra: bool, dataset: str, architecture: str, claim: Claim) -> dict[str, Any]:
     return {
         "link": details["link"],
         "name": details["title"],
@@ -247,10 +237,10 @@ def _record(
         "dataset": dataset,
         "venue": details["venue"],
         "architecture": architecture,
-        "eps": format_radius(threat.eps),
-        "clean_acc": "" if accepted is None else f"{100 * accepted.clean_accuracy:.2f}",
-        "reported": robust,
-        "autoattack_acc": robust,
+        "eps": claim.eps,
+        "clean_acc": claim.clean,
+        "reported": claim.figure,
+        claim.key: claim.figure,
     } | ({"footnote": details["footnote"]} if details["footnote"] else {})
 
 

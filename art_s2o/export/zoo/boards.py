@@ -45,7 +45,7 @@ BOARDS = (
 
 
 def find_board(dataset: str, threat: ThreatModel) -> Board | None:
-    key = dataset, threat.norm.name
+    key = dataset, threat.norm.name if threat.is_plain else None
     return next((b for b in BOARDS if (b.dataset, b.norm) == key and same_radius(b.eps, threat.eps)), None)
 
 
@@ -57,7 +57,8 @@ def shortfalls(
     checks = {
         f"the report's suite is {report.suite}, not standard": report.standard,
         "the report is on other weights": report.is_on(model),
-        f"the report is for {report.threat}, not {board.threat}": setup.norm == board.norm
+        f"the report is for {report.threat}, not {board.threat}": not setup.threat
+        and setup.norm == board.norm
         and same_radius(setup.eps, board.eps),
         "the report's input range is not [0, 1]": ThreatModel(0, bounds=setup.bounds).extent == (0, 1),
         f"the report has {report.samples:,} samples, not the board's {board.samples:,}": report.samples

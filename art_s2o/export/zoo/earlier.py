@@ -47,10 +47,10 @@ class Earlier:
             raise ValueError(f"{path} holds other weights; choose another name or folder, or pass overwrite")
         return same
 
-    def check_figure(self, figure: str) -> None:
-        if self.info.get("autoattack_acc") and self._same and not (figure or self._overwrite):
+    def check_figure(self, key: str, figure: str) -> None:
+        if self.info.get(key) and self._same and not (figure or self._overwrite):
             raise ValueError(
-                f"{self._out / self._files['model_info']} has an AutoAttack figure that this export would drop; "
+                f"{self._out / self._files['model_info']} has a figure that this export would drop; "
                 "give the report, or pass overwrite"
             )
 

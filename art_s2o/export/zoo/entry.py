@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from art_s2o.export.original import Original, origin_of
 from art_s2o.models import Origin
-from art_s2o.network import Ensemble, Normalized, unwrap
+from art_s2o.network import Enlarged, Ensemble, Normalized, unwrap
 from art_s2o.support import store
 from art_s2o.support.imports import import_object
 
@@ -92,6 +92,8 @@ class _Carried:
             self.parts[_module_of(Ensemble)] = None
             return "Ensemble", f"[{', '.join(map(self._member, net.members))}]"
         self.parts[_module_of(type(net))] = None
+        if isinstance(net, Enlarged):
+            return "Enlarged", f"{self._member(net.net)}, {net.side}"
         return type(net).__name__, _call(vars(net)["arguments"])
 
     def _member(self, member: nn.Module) -> str:

@@ -2,28 +2,27 @@
 
 from typing import Any
 
-from art_s2o.evaluation import Report
+from art_s2o.export.zoo.claim import Claim
 from art_s2o.support.tables import escape_markdown
 
 
 def issue_text(
     name: str,
     info: dict[str, Any],
-    norm: str,
+    claim: Claim,
     zoo_class: str | None,
     links: dict[str, str],
     missing: list[str],
-    lesser: Report | None,
     licence: str,
 ) -> str:
     def text(value: str) -> str:
         return escape_markdown(value) if value else "(missing)"
 
-    method = "AutoAttack, standard version" if info["autoattack_acc"] else ""
+    method = claim.method if claim.figure else ""
     lines = [f"# [New Model] {name}", ""]
     if missing:
         lines += ["**Not ready to submit:**", "", *(f"- {escape_markdown(item)}" for item in missing), ""]
-    if lesser is not None:
+    if (lesser := claim.lesser) is not None:
         lines += [
             f"For reference only, and no leaderboard figure: {lesser.clean_accuracy:.2%} clean and "
             f"{lesser.robust_accuracy:.2%} robust on {lesser.samples:,} samples at {lesser.threat} "
@@ -43,10 +42,10 @@ def issue_text(
         "",
         f"- **Architecture**: {text(info['architecture'])}",
         f"- **Dataset**: {text(info['dataset'])}",
-        f"- **Threat Model**: {norm}",
-        f"- **eps**: {info['eps']}",
+        f"- **Threat Model**: {claim.threat}",
+        f"- **eps**: {claim.eps or 'N/A'}",
         f"- **Clean accuracy**: {text(info['clean_acc'])}",
-        f"- **Robust accuracy**: {text(info['autoattack_acc'])}",
+        f"- **Robust accuracy**: {text(claim.figure)}",
         f"- **Additional data**: {str(info['additional_data']).lower()}"
         + (f" ({text(info['footnote'])})" if "footnote" in info else ""),
         f"- **Evaluation method**: {text(method)}",

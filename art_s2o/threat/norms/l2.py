@@ -5,6 +5,8 @@ from torch import Tensor
 
 from art_s2o.threat.norm import Ball, Norm
 
+_MOST_ROUNDS = 8
+
 
 def _total(x: Tensor) -> Tensor:
     return x.sum(tuple(range(1, x.ndim)), keepdim=True)
@@ -29,8 +31,11 @@ class L2(Norm):
         squares, budget = delta.square(), ball.radius.square()
         room = torch.where(delta > 0, ball.upper - ball.centre, ball.lower - ball.centre).square()
         scale = (budget / _total(squares).clamp_min(1e-30)).clamp_max(1)
-        for _ in range(2):
+        for _ in range(_MOST_ROUNDS):
+            before = scale
             free = scale * squares < room
             left = (budget - _total(room.masked_fill(free, 0))).clamp_min(0)
             scale = (left / _total(squares * free).clamp_min(1e-30)).clamp(scale, torch.ones_like(scale))
+            if x.is_cpu and not torch.compiler.is_compiling() and (scale <= before * (1 + 1e-4)).all():
+                break
         return (ball.centre + scale.sqrt() * delta).clamp(ball.lower, ball.upper)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from art_s2o.threat.norm import Ball, Norm
+from art_s2o.threat.norm import Ball, Norm, Stretched
 
 
 class Linf(Norm):
@@ -28,3 +28,19 @@ class Linf(Norm):
 
     def box(self, x: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         return torch.maximum(x - radius, low), torch.minimum(x + radius, high)
+
+    def stretched(self, weights: Tensor) -> Norm:
+        return _Box(self, weights)
+
+
+class _Box(Stretched):
+    """Still a box, so a step costs what a plain one does."""
+
+    def box(self, x: Tensor, radius: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return self.base.box(x, radius * self.weights, low, high)
+
+    def project(self, ball: Ball, x: Tensor) -> Tensor:
+        return self.base.project(ball, x)
+
+    def step(self, ball: Ball, x: Tensor, size: Tensor, gradient: Tensor) -> Tensor:
+        return self.base.step(ball, x, size * self.weights, gradient)

@@ -40,7 +40,7 @@ def _reaches(gains: Tensor, share: float) -> bool:
 
 def rounds_away(threat: ThreatModel, x: Tensor) -> bool:
     """Whether bfloat16 moves some input by over a quarter of eps."""
-    return bool(threat.norm.length(x.bfloat16() - x).max() > threat.eps / 4)
+    return any(m.geometry(x.device)[0].length(x.bfloat16() - x).max() > m.eps / 4 for m in threat.members)
 
 
 def bfloat16_objection(model: Forward, rough: Ascent, threat: ThreatModel, x: Tensor, y: Tensor) -> str | None:

@@ -1,0 +1,19 @@
+# A pretrained network on your own photos. Give data and eps.
+model: resnet18.a1_in1k
+pretrained: true
+min_side: 64
+method: fast
+alpha: 0
+eps_warmup: 1
+epochs: 6
+min_epoch: 1024
+batch_size: null
+balance: 0.25
+optimizer: adamw
+lr: 0.002
+weight_decay: 0.05
+decay_norms: false
+schedule: linear
+warmup: 0.15
+flip: true
+validation_size: 0
