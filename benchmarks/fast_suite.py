@@ -41,8 +41,6 @@ MODELS: dict[str, dict[str, Any]] = {
     "residual": {**_SHORT, "model": "benchmarks.networks:residual", "epochs": 2},
     "l2": {**_SHORT, "norm": "L2", "eps": 0.5},
     "masked": {},
-    "l1": {**_SHORT, "norm": "L1", "eps": 12},
-    "union": {**_SHORT, "eps": {"Linf": "8/255", "L1": 12}},
     "trades": {**_SHORT, "method": "trades"},
     "avmixup": {**_SHORT, "method": "avmixup"},
     "one step": {

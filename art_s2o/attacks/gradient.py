@@ -76,7 +76,7 @@ class PGD:
             threat = self.threat.with_mask(mask)
             threat.check(x)
             threat.check_rows(x, len(x))
-            labels = as_labels(y, count_classes(model, x), len(x)).to(x.device)
+            labels = as_labels(y, count_classes(model, x), len(x)).to(x.device, copy=True)
             return torch.empty_like(x).copy_(self.run(partial(logits_of, model), x, labels, threat=threat))
 
     def run(

@@ -85,8 +85,8 @@ def _joined(targets: Sequence[Tensor]) -> Tensor:
 class ShuffledBatches:
     """Batches of a set that is indexed, optionally with ``extra_share`` of each drawn from ``extra``.
 
-    An epoch has as many samples as ``samples``, however large ``extra`` is, and at least ``min_epoch``. A sample is drawn
-    in proportion to its class's size to the power of minus ``balance``. The ids of ``extra`` follow the others.
+    An epoch has as many samples as ``samples``, however large ``extra`` is, and at least ``min_epoch``. A sample is
+    drawn in proportion to its class's size to the power of minus ``balance``. The ids of ``extra`` follow the others.
     """
 
     def __init__(

@@ -49,7 +49,8 @@ def _warn_of_chance(loop: Loop, record: Epoch) -> None:
 
 
 def _mend_collapse(loop: Loop, recover: bool, record: Epoch) -> None:
-    progress, probe = loop.progress, loop.progress.first_samples()
+    progress = loop.progress
+    probe = progress.first_samples().first(max(_FEWEST_PROBED, int(progress.sums[-1]) // 32))
     clean, robust = validation.accuracies(loop.model, probe, loop.threat, 5, progress.batch_size, loop.group)
     record[_PROBE] = robust
     # A model that gives one answer to everything is "robust" on that class: no peak to fall from.

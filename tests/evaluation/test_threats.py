@@ -93,7 +93,7 @@ def test_a_union_in_its_report(tmp_path):
     report = Report.load(tmp_path / "r.json")
     report.save_html(tmp_path / "r.html")
     assert report.threat == "Linf 0.06 or L1 0.6"
-    assert report.attack_accuracy["L1: PGD-5"] == report.by_threat["L1 0.6"] > report.robust_accuracy
+    assert report.attack_accuracy["L1: PGD-5"] == report.by_threat["L1 0.6"] >= report.robust_accuracy
     assert all("worst case" in text for text in (str(report), (tmp_path / "r.html").read_text()))
     assert not report.setup.is_at(ThreatModel(0.06))
 

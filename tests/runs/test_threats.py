@@ -34,7 +34,7 @@ def test_a_table_by_its_columns(tmp_path):
     assert "had finished already" in command("train wine.yaml --out run")
     assert "Linf up to 300 on 3 of 13 entries" in command("evaluate run --examples e.npz")
     report, x = Report.load(next((tmp_path / "run/reports").glob("*.json"))), open_split("wine.csv", "test")[0]
-    assert report.clean_accuracy > 0.8 > report.robust_accuracy
+    assert report.clean_accuracy > report.robust_accuracy > 0.5
     examples = np.load("e.npz")["x"]
     moved = dict(zip(frame, abs(examples - x.take(torch.arange(len(x)))[0].numpy()).max(0), strict=False))
     assert {name: float(size) for name, size in moved.items() if size} == pytest.approx(

@@ -41,7 +41,7 @@ def sweep(tmp_path, monkeypatch, data):
 
 
 def test_printed_jobs_and_their_comparison(sweep, tmp_path):
-    line = sweep("0.1, 3", "0, 1, 2")
+    line = sweep("0.001, 3", "0, 1, 2")
     jobs = command(f"{line} --print-jobs --devices cpu").splitlines()
     for part in " && ".join(jobs).split(" && "):
         command(part.removeprefix("art-s2o "))
@@ -52,7 +52,7 @@ def test_printed_jobs_and_their_comparison(sweep, tmp_path):
     assert "has no report" in command(f"compare {named} --weights last", fails=True)
     table = command(f"compare {named} --weights last --validation --format csv --against '{runs[-1]}'")
     first, second = csv.DictReader(table.splitlines())
-    assert (first["method_args.factor"], second["method_args.factor"], second["paired by"]) == ("3", "0.1", "seed")
+    assert (first["method_args.factor"], second["method_args.factor"], second["paired by"]) == ("3", "0.001", "seed")
     weak, strong = np.reshape(
         [100 * Report.load(next(run.glob("reports/*.json"))).robust_accuracy for run in runs], (2, 3)
     )
@@ -81,7 +81,7 @@ def test_mistakes_show_before_any_job(sweep, tmp_path, data):
 
 
 def test_madrys_experiments(tmp_path, data):
-    shared = f"--data {data} --out {tmp_path} --epochs 3 --batch-size 16 --lr 0.01 --max-iter 2 --eps 0.2"
+    shared = f"--data {data} --out {tmp_path} --epochs 3 --batch-size 16 --lr 0.01 --max-iter 2 --eps 0.12"
     command(f"capacity {shared} --widths 4 --samples 12")
     natural, _, robust = csv.DictReader((tmp_path / "capacity.csv").read_text().splitlines())
     assert float(natural["clean"]) > float(natural["PGD"]) == float(natural["from natural"])

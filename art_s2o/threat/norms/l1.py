@@ -6,7 +6,6 @@ from torch import Tensor
 from art_s2o.threat.norm import Ball, Norm, per_sample
 
 _HALVINGS = 20
-GAIN = 1.0
 
 
 class L1(Norm):
@@ -27,15 +26,13 @@ class L1(Norm):
         return noise / per_sample(self.length(noise), like)
 
     def step(self, ball: Ball, x: Tensor, size: Tensor, gradient: Tensor) -> Tensor:
-        """A long step that the projection cuts down to its steepest few features.
+        """Mostly on the steepest features that have room to move; the projection then cuts the others to zero.
 
-        ``direction`` alone would spend the whole step on one feature, which the bounds may stop at once.
+        ``direction`` would spend the whole step on one feature, which its bound may stop at once.
         """
-        gradient = gradient.nan_to_num(0, 0, 0)
-        free = gradient.abs().masked_fill(torch.where(gradient > 0, x >= ball.upper, x <= ball.lower), 0)
-        steepest = per_sample(free.flatten(1).amax(1), x)
-        steepest = steepest.maximum(1e-2 * per_sample(gradient.flatten(1).abs().amax(1), x)).clamp_min(1e-30)
-        return self.project(ball, torch.addcmul(x, GAIN * size, gradient / steepest))
+        free = gradient.nan_to_num(0, 0, 0).masked_fill(torch.where(gradient > 0, x >= ball.upper, x <= ball.lower), 0)
+        sharp = (free / per_sample(free.flatten(1).abs().amax(1), x).clamp_min(1e-30)) ** 3
+        return self.project(ball, torch.addcmul(x, 2 * size / per_sample(self.length(sharp), x).clamp_min(1), sharp))
 
     def project(self, ball: Ball, x: Tensor) -> Tensor:
         # The nearest point moves each feature by clip(|delta| - t, 0, its room), for the least t >= 0 within the radius
