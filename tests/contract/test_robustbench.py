@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import blobs
 
-from art_s2o import evaluate, export_robustbench
+from art_s2o import evaluate, evaluate_corruptions, export_robustbench
 from art_s2o.adapters.robustbench import import_robustbench, load_zoo_model, register
+from art_s2o.data.corruptions import CORRUPTIONS
 from art_s2o.models import create_model
 
 robustbench = import_robustbench()
@@ -86,3 +88,17 @@ def test_the_example_in_the_docs(tmp_path, monkeypatch):
     (block,) = [block for block in blocks if "import_robustbench" in block]
     exec(block, names := {})
     torch.testing.assert_close(names["model"](X), model(X))
+
+
+def test_an_entry_for_corruptions_loads(tmp_path):
+    model = create_model("small_cnn", 10).eval()
+    np.save(tmp_path / "labels.npy", np.zeros(5, int))
+    np.save(tmp_path / "fog.npy", np.zeros((5, 32, 32, 3), np.uint8))
+    export_robustbench(
+        model, "Doe2027Fog", tmp_path / "zoo", dataset="cifar10", report=evaluate_corruptions(model, tmp_path)
+    )
+    register(tmp_path / "zoo")
+    torch.testing.assert_close(
+        robustbench.load_model("Doe2027Fog", tmp_path / "zoo", "cifar10", "corruptions")(X), model(X)
+    )
+    assert set(CORRUPTIONS) == set(robustbench.data.CORRUPTIONS)

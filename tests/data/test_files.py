@@ -70,7 +70,7 @@ def test_numbered_folders(tmp_path):
     assert open_split(every, "train")[1] == [str(k) for k in range(12)]
     some = write(tmp_path / "some", "03/1.png", "11/1.png")
     assert sorted(Source(some, outputs=12).to_evaluate().y.tolist()) == [3, 11]
-    with pytest.raises(ValueError, match=r"1000 outputs.*2 class folders"):
+    with pytest.raises(ValueError, match=r"1000 outputs.*2 classes"):
         Source(write(tmp_path / "named", "cat/1.png", "dog/1.png"), outputs=1000)
 
 

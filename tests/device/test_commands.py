@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import numpy as np
 import pytest
 import torch
 from helpers import TINY_SEARCH, blobs, write_images, write_npz
@@ -20,6 +21,8 @@ from art_s2o.statistics import WeightStatistics
 
 NARROW = {
     "small_cnn": {"model_args": {"width": 4, "features": 16}},
+    "mlp": {"eps": {"Linf": 0.03, "L1": 1}, "min_epoch": 32},
+    "resnet18.a1_in1k": {"model": "test_resnet", "pretrained": False, "eps": 0.03, "min_side": 16, "min_epoch": 32},
     "preact_resnet18": {"model": "wrn_10_1"},
     "wrn_34_10": {"model": "wrn_10_1"},
     "wrn_28_10_silu": {"model": "wrn_10_1_silu"},
@@ -39,7 +42,7 @@ def test_every_recipe(name, device, like_a_card, watched_updates, data, tmp_path
     run = train(recipes.load_recipe(name, **changes), tmp_path, device=device, progress=False)
     assert [math.isfinite(record["loss"]) for record in run.history()] == [True, True]
     assert len(watched_updates) >= 3
-    assert run.shortcuts.startswith("Shortcuts on: channels-last")
+    assert run.shortcuts.startswith("Shortcuts on: channels-last") == (shipped.model != "mlp")
     assert load_model(tmp_path)(blobs(2)[0]).isfinite().all()
 
 
@@ -56,6 +59,12 @@ def test_every_command(any_device, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_npz(tmp_path / "data")
     small = "--data data --epochs 2 --batch-size 32 --eps-warmup 0 --no-progress"
+    brief = "--data data --epochs 1 --max-iter 1 --samples 2 --out madry"
+    np.save("mask.npy", np.tri(8))
+    (tmp_path / "sweep.yaml").write_text("base: digits")
+    (tmp_path / "corrupted").mkdir()
+    for name, values in {"labels": np.zeros(5, int), "fog": np.zeros((5, 8, 8, 3), np.uint8)}.items():
+        np.save(f"corrupted/{name}.npy", values)
     on_the_device = [
         f"train cpu {small} --model-args.width 4 --dry-run",
         f"train cpu {small} --model-args.width 4 --out a",
@@ -64,12 +73,19 @@ def test_every_command(any_device, tmp_path, monkeypatch, capsys):
         "evaluate pair --samples 4 --no-curve --attacks fgsm --sources a",
         "evaluate a --samples 2 --transfer pair",
         "evaluate a --attacks fgsm --no-curve",
+        "evaluate a --samples 3 --eps L2=2,L1=9 --mask mask.npy --examples masked.npz",
+        "evaluate a --corruptions corrupted",
+        "predict a examples",
+        f"capacity {brief} --widths 2",
+        f"restarts {brief} --starts 2",
+        "sweep sweep.yaml --out sweep --print-jobs",
         "inspect a --samples 8 --out laplace.json",
         "inspect a --samples 8 --estimator sampling --layers linear --out sampling.json",
         "export a --name A --dataset cifar --out zoo",
         "export a --name A --format timm --out timm",
     ]
-    lines = [*(f"{line} --device {any_device}" for line in on_the_device), "compare a --plot compare.png"]
+    lines = [f"{line} --device{'s' * line.startswith('sweep')} {any_device}" for line in on_the_device]
+    lines += ["compare a --plot compare.png", "list"]
     assert {"search", *(line.split()[0] for line in lines)} == {name for name in app if not name.startswith("-")}
     for line in lines:
         assert main(line.split()) == 0, (line, capsys.readouterr().err)

@@ -42,6 +42,11 @@ def classifier_on(device, model=None, **options):
         {"form": "soft-label", "awp": True, "average": 0.5, "clip_grad": 1, "amp": True},
         {"ratio": 0.5, "accumulate": 2, "label_smoothing": 0.1, "norm": "L2"},
         {"layers": ["5", "7"], "laplace": {"log_determinant": True, "output_factor": True}},
+        {
+            "mask": np.random.default_rng(0).random((48, 1, 8, 8)) < 0.7,
+            "eps": {"Linf": 0.03, "L1": np.tri(8)},
+            "ratio": 0.8,
+        },
         {"spectral_limit": 2, "spectral_interval": 1},
         {"attack": PGD(0.05, steps=2, restarts=2), "eps": None, "max_iter": None},
     ],

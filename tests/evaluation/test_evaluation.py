@@ -220,7 +220,7 @@ def normalizing_attack():
         ({"attacks": normalizing_attack()}, "set_normalization_used"),
         ({"attacks": lambda model, x, y: x[:1]}, "returned"),
         ({"bounds": (0, 0.5)}, "outside the bounds"),
-        ({"norm": 1}, "norm must be"),
+        ({"norm": 3}, "norm must be"),
     ],
 )
 def test_mistakes_name_their_cause(options, message, trained):

@@ -9,10 +9,11 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
-from helpers import TINY_SEARCH, blobs, write_npz
+from helpers import TINY_SEARCH, blobs, command, write_images, write_npz
 
 from art_s2o import recipes
 from art_s2o.cli import main
@@ -23,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 FIRST = [ROOT / "README.md", ROOT / "docs/training.md"]  # they make the runs that other pages use
 PAGES = [*FIRST, *sorted(set((ROOT / "docs").glob("*.md")) - set(FIRST))]
 TOY = {"epochs": 1, "batch_size": 16, "max_iter": 1, "validation_size": 8, "validation_steps": 1, "train_size": 32}
+TOY |= {"min_epoch": 0, "min_side": None, "pretrained": False}
 
 
 def toy_images(name, split):
@@ -39,6 +41,11 @@ def toy_size(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("docs"))
         patch.syspath_prepend(ROOT)
+        Path("benchmarks").symlink_to(ROOT / "benchmarks")
+        Path("new.png").write_bytes((write_images(Path("photos"), side=32) / "class0/0.png").read_bytes())
+        Path("CIFAR-10-C").mkdir()
+        for name, values in {"labels": np.zeros(5, int), "fog": np.zeros((5, 32, 32, 3), np.uint8)}.items():
+            np.save(f"CIFAR-10-C/{name}.npy", values)
         patch.setattr(sources, "_named", toy_images)
         patch.setattr(recipes.Recipe, "parse", classmethod(shrunk))
         yield patch
@@ -55,11 +62,12 @@ def run_benchmark(name, words, patch):
         "precision": "--seeds 0",
         "speed": "--rounds 1 --threads 1 --models small_cnn",
         "statistics_memory": "--model small_cnn --samples 4",
-        "study": "--seeds 1 2 --settings overfits",
+        "threats": "--samples 1 --parts union cost",
+        "finetune": "--folders animals",
         "time_to_robustness": "--seeds 0",
         "width": "--case 'a run on 1,000 PNG files' 100",
     }
-    for constant, value in {"HELD_OUT": 5, "ART_EPOCHS": 1, "COST_ROUNDS": 1}.items():
+    for constant, value in {"TESTED": 4, "ART_EPOCHS": 1, "COST_ROUNDS": 1}.items():
         if hasattr(module, constant):
             patch.setattr(module, constant, value)
     if name.endswith("speed"):
@@ -74,15 +82,20 @@ def run_benchmark(name, words, patch):
 def run_line(line, patch):
     words = shlex.split(re.sub(r"^torchrun .* -m art_s2o", "art-s2o", line), comments=True)  # see test_distributed.py
     words = list(itertools.dropwhile(lambda word: "=" in word, words))  # variables of the environment
-    if words[0] == "art-s2o":
-        assert main(words[1:]) == 0, line
+    if words[:2] == ["art-s2o", "sweep"]:  # its own processes would not be cut short
+        printed = command(shlex.join([*words[1:], "--print-jobs"]))
+        for part in printed.splitlines()[-1].split(" && "):
+            run_line(part, patch)
+    elif words[0] == "art-s2o":
+        words += {"capacity": ["--widths", "2"], "restarts": ["--starts", "2"]}.get(words[1], [])
+        assert main(words[1:]) in ((0, 2) if "--fail-under" in words else (0,)), line
     elif words[:2] == ["python", "-m"]:
         run_benchmark(words[2], words[3:], patch)
     elif words == ["make", "gpu-recipe"]:
         for command in re.findall(r"\$\(BIN\)/(art-s2o .*)", (ROOT / "Makefile").read_text()):
             run_line(command.replace("$(DATA)", "cifar10").replace("cuda", "cpu"), patch)
-    else:  # .ci/run runs these itself, and the GPU's check needs one
-        assert " ".join(words) in ("make demo", "make test", "make gpu-check", "pip install ."), line
+    elif words[:2] != ["pip", "install"]:  # .ci/run runs these itself, and the GPU's check needs one
+        assert " ".join(words) in ("make demo", "make test", "make gpu-check"), line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

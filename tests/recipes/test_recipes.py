@@ -6,7 +6,7 @@ from art_s2o.recipes import load_recipe
 
 def test_recipes(tmp_path):
     loaded = {name: recipes.load_recipe(name) for name in recipes.names()}
-    assert all(recipe.eps and recipe.data for recipe in loaded.values())
+    assert [name for name, recipe in loaded.items() if not (recipe.eps and recipe.data)] == ["finetune", "table"]
     assert (loaded["madry-mnist"].eps, loaded["madry-mnist"].max_iter, loaded["madry-mnist"].eps_step) == (
         0.3,
         40,
