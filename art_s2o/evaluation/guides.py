@@ -103,7 +103,7 @@ def usable(guide: Forward | None, x: Tensor, y: Tensor) -> bool:
 
 def probe_points(arena: Arena) -> tuple[Tensor, Tensor]:
     """Points in the ball, since clean inputs may lie on a defence's own grid."""
-    rows = torch.arange(min(_PROBES, max(2, arena.batch_size)), device=arena.x.device) % len(arena.x)
+    rows = (torch.arange(min(_PROBES, max(2, arena.batch_size))) % len(arena.x)).to(arena.x.device)
     return arena.threat.at(rows, arena.x).around(arena.x[rows]).sample(), arena.y[rows]
 
 

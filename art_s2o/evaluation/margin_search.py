@@ -245,7 +245,7 @@ class MarginSearch:
             self._gain = max(self._gain, float((shares - before)[compared].max()))
             self._scatter += (shares - before)[compared].abs().clamp_max(1).tolist() if rung.radii == _RESTART else []
         if level:  # the first rung is cheaper to repeat than to store for every pair
-            kept = (shares >= self.shares[pairs]) | (level == 1)
+            kept = shares >= (self.shares[pairs] if level > 1 else shares)
             self._points |= {
                 pair: point.clone() for pair, point in zip(pairs[kept].tolist(), points[kept], strict=True)
             }

@@ -102,8 +102,8 @@ class OptimizerSettings(Settings):
 
     optimizer: str = "momentum"
     """A timm optimiser: momentum is classic SGD, nesterov is Nesterov's, adamw, and so on."""
-    lr: Annotated[float, Field(gt=0)] = 0.1
-    """Peak learning rate."""
+    lr: Annotated[float, Field(gt=0)] | None = 0.1
+    """Peak learning rate. With null in a recipe, one for fine-tuning with Adam follows from the first weights."""
     momentum: Share = 0.9
     """Momentum of SGD."""
     weight_decay: Amount = 5e-4

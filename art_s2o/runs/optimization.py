@@ -9,6 +9,17 @@ from art_s2o.recipes.settings import Recipe
 from art_s2o.training.schedule import Scheduler
 
 
+def fine_tuning_rate(model: nn.Module) -> float:
+    """Before BatchNorm only a weight's direction counts, so a step must be a share of its size, which varies tenfold.
+
+    Any other network, such as a transformer, gets the rate that is usual for those.
+    """
+    if not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        return 1e-4
+    sizes = [weight.detach().square().mean().sqrt() for weight in model.parameters() if weight.ndim > 1]
+    return float(f"{0.032 * torch.stack(sizes).median():.2g}")
+
+
 def create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     try:
         return create_optimizer_v2(
@@ -25,7 +36,7 @@ def create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
 
 def create_scheduler(optimizer: torch.optim.Optimizer, recipe: Recipe, updates: int) -> Scheduler:
     warmup = int(recipe.warmup * updates)
-    shared = {"warmup_t": warmup, "warmup_lr_init": recipe.lr / (warmup + 1), "t_in_epochs": False}
+    shared = {"warmup_t": warmup, "warmup_lr_init": (recipe.lr or 0) / (warmup + 1), "t_in_epochs": False}
     if recipe.schedule == "cosine":
         return CosineLRScheduler(optimizer, updates - warmup, warmup_prefix=True, **shared)
     if recipe.schedule == "linear":

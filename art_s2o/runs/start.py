@@ -18,6 +18,7 @@ from art_s2o.recipes.resuming import Kind, continued
 from art_s2o.recipes.settings import Recipe
 from art_s2o.runs import first_format
 from art_s2o.runs.folder import DataDescription, Run, has_progress, is_run, run_of
+from art_s2o.runs.optimization import fine_tuning_rate
 from art_s2o.runs.splits import Seen, split, split_again
 from art_s2o.support.errors import DamagedFile
 from art_s2o.support.imports import code_of
@@ -159,6 +160,7 @@ def start(recipe: Recipe, folder: Path | None) -> Start:
     run = run if begun is None else replace(begun, recipe=recipe)
     run.recipe = _fitted_to(samples, recipe, bool(run.data.columns))
     model = _model(run, begun)
+    run.recipe = run.recipe.model_copy(update={"lr": recipe.lr or fine_tuning_rate(model)})
     if begun is not None:
         try:
             seen = Seen.of(begun)

@@ -92,8 +92,8 @@ def run_line(line, patch):
     elif words[:2] == ["python", "-m"]:
         run_benchmark(words[2], words[3:], patch)
     elif words == ["make", "gpu-recipe"]:
-        for command in re.findall(r"\$\(BIN\)/(art-s2o .*)", (ROOT / "Makefile").read_text()):
-            run_line(command.replace("$(DATA)", "cifar10").replace("cuda", "cpu"), patch)
+        for step in re.findall(r"\$\(BIN\)/(art-s2o .*)", (ROOT / "Makefile").read_text()):
+            run_line(step.replace("$(DATA)", "cifar10").replace("cuda", "cpu"), patch)
     elif words[:2] != ["pip", "install"]:  # .ci/run runs these itself, and the GPU's check needs one
         assert " ".join(words) in ("make demo", "make test", "make gpu-check"), line
 

@@ -38,7 +38,10 @@ def run(photos, tmp_path_factory):
 
 
 def test_predictions_are_the_models(run, photos):
-    assert Run.open(run).recipe.batch_size == 32
+    assert (Run.open(run).recipe.batch_size, 1e-3 < Run.open(run).recipe.lr < 1e-2) == (32, True)
+    assert "finished already" in command(
+        f"train finetune --data {photos} --model test_resnet --no-pretrained {SHORT} --out {run}"
+    )
     rows = list(csv.DictReader(command(f"predict {run} {photos} --format csv --batch-size 16").splitlines()))
     files = sorted(photos.glob("*/*.png"))
     confidences, outputs = (
@@ -95,7 +98,7 @@ def test_a_hugging_face_model(photos, tmp_path):
     logits = net(**processor(list((x * 255).round().astype(np.uint8)), return_tensors="pt")).logits
     assert Report.load("r.json").correct.tolist() == (logits.argmax(1).numpy() == y).tolist()
     command(f"train finetune --data {photos} --model my/vit {SHORT} --alpha 1 --out run")
-    assert Run.open("run").recipe.mean == pytest.approx([0.2, 0.4, 0.6])
+    assert (Run.open("run").recipe.mean, Run.open("run").recipe.lr) == (pytest.approx([0.2, 0.4, 0.6]), 1e-4)
     assert "gives the model's logits" in command("export run --name vit")
 
 
