@@ -70,10 +70,10 @@ def main() -> None:
         images, y = test.take(torch.arange(options.samples))
         threat = ThreatModel(12, "L1")
         cases = [Case(name, models[name], as_inputs(images, threat), y, threat) for name in ("union", "L2")]
-        for name, model, x, y, *_ in (
-            published_cases(options.published, ["mnist_mmr_univ"]) if options.published else ()
-        ):
-            cases.append(Case(name, model, x[: options.samples], y[: options.samples], ThreatModel(5, "L1")))
+        if options.published:
+            case, more = published_cases(options.published, ["mnist_mmr_univ", "mnist_pgd"])  # which has more digits
+            x, y = more.x[: options.samples], more.y[: options.samples]
+            cases.append(Case(case.name, case.model, x, y, ThreatModel(5, "L1")))
         common.publish(options.results / "threats_l1.json", [compared(case, "fast", work) for case in cases])
     if "cost" in options.parts:
         common.publish(options.results / "threats_cost.json", list(step_costs()))

@@ -82,6 +82,7 @@ FULL = Ladder(
         Rung(60, bar=0.99, radii=_RESTART, copies=3),
         Rung(25, bar=0.995, radii=_RESTART * 3, haze=0.2, copies=6),
         Rung(100, bar=0.998, radii=_RESTART, copies=4),
+        Rung(30, bar=1, radii=(6, 4, 3, 2), haze=0.05, most=0.04, reach=0.1, trust=1.5, copies=6),
         Rung(12, bar=1, radii=_RESTART * 3, haze=0.3, most=0.04, reach=0.1, trust=0.4, copies=32),
     ),
 )

@@ -10,15 +10,8 @@ from art_s2o.recipes.settings import Recipe, SearchRecipe
 Kind = TypeVar("Kind", bound=Recipe)
 
 _PLACES = ("data", "extra_data")  # data may move; their content is compared elsewhere
-_WORKED_OUT = (
-    "alpha",
-    "amp",
-    "compile",
-    "mean",
-    "std",
-    "laplace",
-    "batch_size",
-)  # a run stores what it made of a missing value
+# A run stores what it made of a missing value.
+_WORKED_OUT = ("alpha", "amp", "compile", "mean", "std", "laplace", "batch_size", "lr")
 
 
 def flat(fields: Mapping[str, object]) -> dict[str, object]:

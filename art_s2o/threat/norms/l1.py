@@ -11,7 +11,7 @@ _HALVINGS = 20
 class L1(Norm):
     """The sum of |delta_i|. The best points of its ball move a few features as far as the bounds allow."""
 
-    name = "L1"
+    name, first_step = "L1", 4.0
 
     def length(self, delta: Tensor) -> Tensor:
         return delta.flatten(1).abs().sum(1)
