@@ -82,7 +82,7 @@ FULL = Ladder(
         Rung(60, bar=0.99, radii=_RESTART, copies=3),
         Rung(25, bar=0.995, radii=_RESTART * 3, haze=0.2, copies=6),
         Rung(100, bar=0.998, radii=_RESTART, copies=4),
-        Rung(30, bar=1, radii=(6, 4, 3, 2), haze=0.05, most=0.04, reach=0.1, trust=1.5, copies=6),
+        Rung(30, bar=1, radii=(6, 4, 3, 2), haze=0.05, most=0.04, reach=0.1, trust=0, copies=6),
         Rung(12, bar=1, radii=_RESTART * 3, haze=0.3, most=0.04, reach=0.1, trust=0.4, copies=32),
     ),
 )
@@ -148,7 +148,7 @@ class MarginSearch:
     @property
     def rough(self) -> bool:
         """Fresh runs end far from where the pair had got to before, so the loss has many local optima."""
-        return sum(self._scatter) > ROUGH * len(self._scatter) or self._gain > 2 * ROUGH
+        return self.arena.threat.norm.rough or sum(self._scatter) > ROUGH * len(self._scatter) or self._gain > 2 * ROUGH
 
     def run(self) -> None:
         arena = self.arena

@@ -24,11 +24,13 @@ class Norm(ABC):
     Attributes:
         name: What reports call it. ``norm=`` takes it in any case, once the class is defined.
         first_step: The first step of each run of the ``fast`` suite, as a multiple of the radius.
+        rough: Any network's loss has many local optima in its ball, so that suite restarts more often.
         per_feature: The radius limits each feature by itself, so one as wide as the input's range is a mistake.
     """
 
     name: ClassVar[str]
     first_step: ClassVar[float] = 2.0
+    rough: ClassVar[bool] = False
     per_feature: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from art_s2o.threat.norm import Ball, Norm, per_sample
 
-_HALVINGS = 20
+_HALVINGS = 17
 
 
 class L1(Norm):
     """The sum of |delta_i|. The best points of its ball move a few features as far as the bounds allow."""
 
-    name, first_step = "L1", 4.0
+    name, first_step, rough = "L1", 4.0, True
 
     def length(self, delta: Tensor) -> Tensor:
         return delta.flatten(1).abs().sum(1)
