@@ -33,6 +33,8 @@ class Rung:
         reach: On a rough model they go at least this far below 1.
         trust: On any other, they go this many times the largest gain below 1.
         copies: Runs for each pair, side by side.
+        encore: It is given only where fresh runs have broken a tenth of the samples, as then their luck matters.
+        stride: What its steps are multiplied by. Short ones polish the best point.
         leaps: It ends with a step to the best point of the linearised loss, which is exact on a linear model.
     """
 
@@ -47,6 +49,8 @@ class Rung:
     trust: float = 5.0
     copies: int = 1
     leaps: bool = False
+    encore: bool = False
+    stride: float = 1.0
 
     @property
     def steps_per_radius(self) -> int:
@@ -66,7 +70,7 @@ class Ladder:
     budget: float = math.inf
 
 
-_SHRINKING, _GENTLE, _RESTART = (3, 2, 1.5, 1), (1.5, 1.2, 1), (1,)
+_WIDE, _SHRINKING, _GENTLE, _RESTART = (6, 4, 3, 2), (3, 2, 1.5, 1), (1.5, 1.2, 1), (1,)
 FULL = Ladder(
     9,
     (
@@ -74,6 +78,7 @@ FULL = Ladder(
         Rung(8, bar=0.7, leaders=0.9, slack=0.10),
         Rung(25, bar=0.9, leaders=0.25, slack=0.05, leaps=True),
         Rung(15, bar=0.95, leaders=0.05, slack=0.02, radii=_SHRINKING, haze=0.6, most=1.5, reach=1),
+        Rung(10, bar=1, radii=_WIDE, haze=0.3, most=1, reach=1, trust=0, encore=True),
         Rung(30, bar=0.95, leaders=0.05, slack=0.02, radii=_RESTART, most=0.2),
         Rung(80, bar=0.97, leaders=0.05, slack=0.02),
         Rung(15, bar=0.99, radii=_GENTLE, haze=0.3, most=0.3, reach=0.3),
@@ -82,8 +87,9 @@ FULL = Ladder(
         Rung(60, bar=0.99, radii=_RESTART, copies=3),
         Rung(25, bar=0.995, radii=_RESTART * 3, haze=0.2, copies=6),
         Rung(100, bar=0.998, radii=_RESTART, copies=4),
-        Rung(30, bar=1, radii=(6, 4, 3, 2), haze=0.05, most=0.04, reach=0.1, trust=0, copies=6),
+        Rung(30, bar=1, radii=_WIDE, haze=0.05, most=0.04, reach=0.1, trust=0, copies=4),
         Rung(12, bar=1, radii=_RESTART * 3, haze=0.3, most=0.04, reach=0.1, trust=0.4, copies=32),
+        Rung(40, bar=0.99, stride=0.02),
     ),
 )
 OPENING_STEPS = 3
@@ -142,6 +148,7 @@ class MarginSearch:
             b.where(b.isfinite(), w) for b, w in zip(arena.threat.bounds_on(arena.x.device), widest, strict=True)
         ]
         self._gain, self._scatter = 0.0, list[float]()
+        self._broken_afresh = 0
         self._points: dict[int, Tensor] = {}
         self._passes_left = ladder.budget * max(1, int(arena.robust.sum()))
 
@@ -170,7 +177,7 @@ class MarginSearch:
             x, lambda logits: torch.where(logits.argmax(1) != y, margin(logits, y) + 1e-30, pair_margin(logits, pairs))
         )
         run = partial(descend, self.model, pair_margin, pairs, momentum=MOMENTUM, gradient=self.gradient)
-        start, first = x if start is None else arena.subject.prepared.arrange(start), ball.norm.first_step
+        start, first = x if start is None else arena.subject.prepared.arrange(start), rung.stride * ball.norm.first_step
         if rung.radii:
             start = ball.corner()
         if rung.haze:
@@ -205,6 +212,8 @@ class MarginSearch:
         affordable = int(min(len(had), max(0, self._passes_left / rung.passes)))
         if level == 0:
             return (standing & ~had).nonzero()[:affordable, 0]
+        if rung.encore and self._broken_afresh < 0.1 * self._entered:
+            return self.samples[:0]
         bar, survivors = rung.bar, int(self.arena.robust.sum())
         if not rung.radii and (fell_later := self.fell & had).any():
             bar = min(bar, float(self.before[fell_later, level].min()) - rung.slack)
@@ -238,7 +247,9 @@ class MarginSearch:
         rung, samples, before = self.rungs[level], self.samples[pairs], self.shares[pairs]
         numbered = zip(pairs.tolist(), self.arena.x[samples], strict=True)
         start = torch.stack([self._points.get(pair, x) for pair, x in numbered]) if level and not rung.radii else None
+        standing = int(self.arena.robust.sum())
         points, shares = self._attack(samples, self.targets[pairs], rung, start)
+        self._broken_afresh += standing - int(self.arena.robust.sum()) if rung.radii else 0
         self.before[pairs, level] = before
         self.shares.scatter_reduce_(0, pairs, shares, "amax")
         self.fell[pairs[(shares >= 1) & ~self.arena.robust[samples]]] = True
