@@ -27,7 +27,7 @@ def _curve(report: Report) -> Axes:
     guessing = 100 * report.commonest_class.samples / report.samples
     axes.axhline(guessing, color=figures.ORANGE, linestyle=":", label="always the commonest class")
     axes.legend(frameon=False, fontsize=8)
-    axes.set_xticks(radii, [format_radius(radius) for radius in radii])
+    axes.set_xticks(radii, [format_radius(radius) for radius in radii], rotation=35, ha="right", rotation_mode="anchor")
     axes.set(
         xlabel=f"{'largest radius' if report.setup.threat else 'eps'} ({report.setup.norm})",
         ylabel="accuracy (%)",

@@ -5,6 +5,7 @@ model_args: {width: 8, features: 64, batch_norm: false}
 alpha: 0
 eps: 0.2
 max_iter: 7
+eps_warmup: 1
 epochs: 3
 train_size: 10000
 batch_size: 50

@@ -59,6 +59,8 @@ def format_radius(radius: float) -> str:
     levels = radius * 255
     if 0 < radius < 1 and abs(levels - round(levels)) < 1e-5 and round(levels) % 51:
         return f"{round(levels)}/255"
+    if 0.2 < levels < 8 and abs(4 * levels - round(4 * levels)) < 1e-5:  # as on a curve
+        return f"{round(4 * levels) / 4:g}/255"
     return f"{radius:.6g}"
 
 

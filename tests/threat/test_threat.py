@@ -61,7 +61,7 @@ def test_l2_projection_is_the_nearest_point_of_ball_and_box():
 def test_spellings():
     assert [find_norm(n).name for n in (np.inf, "inf", "LINF", 2, "l2", 2.0)] == ["Linf"] * 3 + ["L2"] * 3
     assert parse_radius(" 8 / 255") == 8 / 255
-    assert [format_radius(r) for r in (8 / 255, 0.031, 0.2, 0.5)] == ["8/255", "0.031", "0.2", "0.5"]
+    assert [format_radius(r) for r in (8 / 255, 0.031, 0.2, 0.5 / 255)] == ["8/255", "0.031", "0.2", "0.5/255"]
     for bad in (-1, "nan", "8/0", None, "eight"):
         with pytest.raises(ValueError, match="eps"):
             parse_radius(bad)
