@@ -25,6 +25,10 @@ TINY = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "simulated_device" not in item.name)  # the longest starts first
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -1,4 +1,4 @@
-"""The one loop behind every gradient attack, in training and in evaluation. It never reads a value to the host."""
+"""The one loop behind every gradient attack, in training and in evaluation. It never waits for a device."""
 
 from collections.abc import Callable, Iterable
 

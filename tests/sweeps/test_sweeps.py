@@ -19,9 +19,10 @@ SWEEP = """
 base: cpu
 method: sweep_method:scaled
 model_args: {width: 4, features: 16}
-epochs: 1
+epochs: 3
 batch_size: 16
-lr: 0.01
+lr: 0.03
+validation_steps: 1
 grid: {method_args.factor: [FACTORS]}
 seeds: [SEEDS]
 evaluate: {attacks: [fgsm], weights: last, validation: true}

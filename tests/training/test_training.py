@@ -415,7 +415,7 @@ X, Y = blobs(12)
         ({"data": (X[:0], Y[:0])}, "no data"),
         ({"data": (X.permute(0, 2, 3, 1), Y)}, "NCHW"),
         ({"model": cnn(5)}, "5 outputs"),
-        ({"model": cnn(1)}, "one logit"),
+        ({"model": cnn(1)}, "2 outputs"),
         ({"model": Wrapped(cnn(), after=lambda z: (z, z))}, "returns a tuple"),
         ({"model": Wrapped(cnn(), torch.round)}, "no gradient"),
         ({"classifier": classifier_for(cnn(), clip_values=None)}, "no clip_values"),
@@ -444,13 +444,13 @@ def test_an_update_reads_nothing_to_the_host_and_the_attack_takes_no_weight_grad
             return func(*args, **(kwargs or {}))
 
     for method in METHODS:
-        update = fit(method=method, awp=True, average=0.9, clip_grad=1, norm=2, max_iter=3)._loop.update
+        update = fit(method=method, awp=True, average=0.9, clip_grad=1, norm=1, max_iter=3)._loop.update
         update.model.train()
         names, weight_gradients = [], []
         with Operations():
             update([Shard(X, Y, len(X))], 1)
         assert not {"_local_scalar_dense", "nonzero", "equal", "is_nonzero"} & set(names), method
-        assert weight_gradients.count(False) == {"fast": 1, "nfgsm": 1, "clean": 0}.get(method, 3)
+        assert weight_gradients.count(False) == {"fast": 1, "nfgsm": 1, "fgsm": 1, "clean": 0}.get(method, 3)
 
 
 @pytest.mark.parametrize("options", [{"method": "trades", "awp": True, "amp": True}, {"norm": 2, "eps_warmup": 2}])

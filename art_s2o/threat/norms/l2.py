@@ -36,6 +36,7 @@ class L2(Norm):
             free = scale * squares < room
             left = (budget - _total(room.masked_fill(free, 0))).clamp_min(0)
             scale = (left / _total(squares * free).clamp_min(1e-30)).clamp(scale, torch.ones_like(scale))
+            # Only a CPU can ask without waiting.
             if x.is_cpu and not torch.compiler.is_compiling() and (scale <= before * (1 + 1e-4)).all():
                 break
         return (ball.centre + scale.sqrt() * delta).clamp(ball.lower, ball.upper)
