@@ -25,7 +25,7 @@ lr: 0.03
 validation_steps: 1
 grid: {method_args.factor: [FACTORS]}
 seeds: [SEEDS]
-evaluate: {attacks: [fgsm], weights: last, validation: true}
+evaluate: {attacks: [fast], weights: last, validation: true}
 """
 
 
