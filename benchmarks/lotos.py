@@ -52,7 +52,7 @@ def extra_time(options: Namespace) -> float:
         recipe = recipe_for(options, arm)
         model = create_model(recipe.model, members=recipe.members, **recipe.model_args)
         updates.append(Loop(model, create_optimizer(model, recipe), ThreatModel(0.04), recipe, 10).update)
-        updates[-1].prepare(shard.x, shard.target)
+        updates[-1].prepare(shard.x, shard.target, len(shard.x))
     seconds = [0.0, 0.0]
     for _ in range(COST_ROUNDS):
         for index, update in enumerate(updates):
