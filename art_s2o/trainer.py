@@ -44,7 +44,7 @@ class AdversarialTrainerS2O(Trainer):
         eps_step: The attack's step size; it follows from ``eps`` and ``max_iter`` if not given.
         max_iter: The attack's steps; 10 if not given.
         norm: Linf if not given.
-        method: pgd, trades, mart, avmixup, fast, nfgsm, fgsm, clean, or an objective of your own.
+        method: pgd, trades, mart, avmixup, fast, nfgsm, fgsm, paired, clean, or an objective of your own.
         form: The form of S²O, ``"laplace"`` or ``"soft-label"``.
         alpha: S²O's strength, not a step size. 0 turns it off.
         awp: Adversarial weight perturbation (Wu et al., 2020).

@@ -9,7 +9,7 @@ from art_s2o.recipes.settings import SearchRecipe
 
 Fields = Mapping[str, Any]
 
-_ONE_STEP, _WITH_BETA = {"fast", "nfgsm", "fgsm"}, {"trades", "mart"}
+_ONE_STEP, _WITH_BETA = {"fast", "nfgsm", "fgsm", "paired"}, {"trades", "mart", "paired"}
 
 
 def is_run(folder: str | PathLike[str]) -> bool:

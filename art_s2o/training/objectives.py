@@ -152,6 +152,22 @@ class FGSM(Fast):
         return adversary.ascend(cross_entropy, hard(target), adversary.ball(x), x, [1.0]), target
 
 
+class Paired(_Consistent, Fast):
+    """CE(z', y) + beta JS(p, p'), with the one step of :class:`Fast`. It is meant for strong label smoothing.
+
+    The term is that of LIET, here between the clean input and its example.
+    """
+
+    def __init__(self, beta: float = 30.0) -> None:
+        super().__init__(beta)
+
+    def __call__(self, batch: Batch) -> Terms:
+        pair = batch.clean_logits, batch.adversarial_logits
+        middle = torch.logaddexp(*(logits.log_softmax(1) for logits in pair))
+        gaps = (divergence(middle, pair[0]) + divergence(middle, pair[1])) / 2
+        return batch.criterion(pair[1], batch.target), self.beta * batch.criterion.reduce(gaps, batch.y)
+
+
 class _Function(Objective):
     uses_clean_logits = True
 
@@ -181,6 +197,7 @@ METHODS: dict[str, type[Objective]] = {
     "fast": Fast,
     "nfgsm": NFGSM,
     "fgsm": FGSM,
+    "paired": Paired,
     "clean": Clean,
 }
 
@@ -195,7 +212,7 @@ def create_objective(
     if not callable(found):
         raise ValueError(f"unknown method {method!r}; use {', '.join(METHODS)} or an objective of your own")
     if beta is not None and not (isinstance(found, type) and issubclass(found, _Consistent)):
-        raise ValueError(f"beta belongs to the methods trades and mart, and the method is {method!r}")
+        raise ValueError(f"beta belongs to the methods trades, mart and paired, and the method is {method!r}")
     arguments = dict(arguments or {}) | ({} if beta is None else {"beta": beta})
     try:
         inspect.signature(found).bind(*([] if isinstance(found, type) else [None]), **arguments)

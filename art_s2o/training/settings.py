@@ -51,11 +51,11 @@ class MethodSettings(Settings):
     """The objective."""
 
     method: str = "pgd"
-    """pgd, trades, mart, avmixup, fast, nfgsm, fgsm, clean, or module:objective."""
+    """pgd, trades, mart, avmixup, fast, nfgsm, fgsm, paired, clean, or module:objective."""
     method_args: dict[str, Any] = {}
     """Arguments of the method's class or function, as in --method-args.gamma 1.5."""
     beta: Amount | None = None
-    """Weight of the consistency term of trades and mart; 6 if not given."""
+    """Weight of the consistency term of trades and mart (6 if not given) and of paired (30)."""
     label_smoothing: Share = 0
     """Share of each target spread over all classes."""
 
@@ -104,7 +104,7 @@ class AWPSettings(Settings):
     awp: bool = False
     """Adversarial weight perturbation."""
     awp_gamma: Amount | None = None
-    """Its relative size; 0.005 for trades and mart, else 0.01, if not given."""
+    """Its relative size; 0.005 for trades, mart and paired, else 0.01, if not given."""
     awp_warmup: Amount = 0
     """Epochs before it starts."""
 

@@ -22,7 +22,9 @@ from art_s2o.network import Normalized, frozen
 from art_s2o.s2o import laplace
 from art_s2o.support.errors import NonFiniteLoss
 from art_s2o.training import Objective, Plugin, validation
+from art_s2o.training.batch import Batch
 from art_s2o.training.callbacks import JsonLines, TensorBoard
+from art_s2o.training.criterion import Criterion
 from art_s2o.training.objectives import METHODS
 from art_s2o.training.shortcuts.survey import Survey
 
@@ -155,6 +157,19 @@ def test_every_sample_weighs_the_same_in_laplace(share, interval, clean_weight):
     torch.optim.SGD(plain.parameters(), 0.05).step()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert torch.allclose(ours, theirs, atol=1e-5)
+
+
+def test_paired_equals_its_plain_formula():
+    torch.manual_seed(0)
+    clean, adversarial = (3 * torch.randn(6, 4)).requires_grad_(), (3 * torch.randn(6, 4)).requires_grad_()
+    y, criterion = torch.arange(6) % 4, Criterion(None, 0.4)
+    fit, consistency = METHODS["paired"](beta=7)(Batch(lambda logits: logits, criterion, clean, adversarial, y, y))
+    p, q = clean.double().softmax(1), adversarial.double().softmax(1)
+    middle = (p + q) / 2
+    gaps = (p * (p / middle).log() + q * (q / middle).log()).sum(1) / 2
+    plain = (-0.6 * q[torch.arange(6), y].log() - 0.1 * q.log().sum(1) + 7 * gaps).mean()
+    assert (fit + consistency).item() == pytest.approx(plain.item(), rel=1e-5)
+    torch.testing.assert_close(*(torch.autograd.grad(v, (clean, adversarial)) for v in (fit + consistency, plain)))
 
 
 def test_trades_maximises_kl_even_when_given_arts_pgd(monkeypatch):
@@ -450,7 +465,7 @@ def test_an_update_reads_nothing_to_the_host_and_the_attack_takes_no_weight_grad
         with Operations():
             update([Shard(X, Y, len(X))], 1)
         assert not {"_local_scalar_dense", "nonzero", "equal", "is_nonzero"} & set(names), method
-        assert weight_gradients.count(False) == {"fast": 1, "nfgsm": 1, "fgsm": 1, "clean": 0}.get(method, 3)
+        assert weight_gradients.count(False) == (1 if METHODS[method].one_step else 0 if method == "clean" else 3)
 
 
 @pytest.mark.parametrize("options", [{"method": "trades", "awp": True, "amp": True}, {"norm": 2, "eps_warmup": 2}])
