@@ -52,6 +52,8 @@ def name_outputs(
         label_map: From the data's classes to the model's, by name or by number.
         trained_on: The model was trained on classes of just these names. Else as many others may stand for them.
     """
+    if not given:  # the reader says what is missing
+        return list(classes or ())
     outputs = len(classes) if classes else outputs
     known = list(classes or (f"output {output}" for output in range(outputs or len(given))))
     found = _match(given, known, label_map or {}) if classes or label_map else {}

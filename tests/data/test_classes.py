@@ -4,6 +4,7 @@ import torch
 from art_s2o.data.batches import ShuffledBatches
 from art_s2o.data.classes import name_outputs
 from art_s2o.data.samples import Samples
+from art_s2o.data.sources import Source
 from art_s2o.threat import ThreatModel
 
 KNOWN = ["tabby, tabby cat, n021", "crane", "golden retriever", "crane"]
@@ -37,3 +38,10 @@ def test_a_small_unequal_set_is_repeated(balance, counts):
     shards = list(batches.epoch(0, 0, 0))
     assert torch.cat([shard.target for shard in shards]).bincount().tolist() == counts
     assert torch.cat([shard.ids for shard in shards]).bincount()[:9].float().std() < 0.6
+
+
+@pytest.mark.parametrize("model", [{}, {"outputs": 10}, {"classes": ["cat", "dog"]}])
+def test_a_folder_without_classes_is_named_as_that(model, tmp_path):
+    (tmp_path / "train-images-idx3-ubyte.gz").touch()
+    with pytest.raises(ValueError, match="has no images in class folders"):
+        Source(str(tmp_path), **model).to_evaluate()
