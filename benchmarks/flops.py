@@ -4,6 +4,7 @@ Validation and the check for a collapse are left out, as in the published figure
 """
 
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from art_s2o.data.sources import open_split
 from art_s2o.recipes.settings import Recipe
 from art_s2o.runs.splits import split
 from art_s2o.runs.train import train
+from art_s2o.training.monitors import AT_CHANCE
 from art_s2o.training.plugin import Plugin, Step
 
 
@@ -47,7 +49,8 @@ def count(recipe: Recipe) -> Flops:
     assert recipe.data is not None
     assert recipe.batch_size is not None
     samples, updates = len(split(open_split(recipe.data, "train")[0], recipe)[0]), recipe.clean_interval
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", AT_CHANCE)
         path = Path(folder, "counts")
         short = {"epochs": 1, "train_size": updates * recipe.batch_size * recipe.accumulate, "validation_size": 0}
         short |= {"shortcuts": False, "amp": False, "compile": False, "on_collapse": "ignore", "awp_warmup": 0}
