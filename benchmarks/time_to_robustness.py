@@ -1,7 +1,7 @@
 """How soon the quick recipe reaches the robustness of ten epochs of ART's PGD-10 trainer.
 
-Both train the small CNN on the same CIFAR-10 images, with random flips and a one-cycle schedule stepped at every
-batch; ART with the cpu recipe's Nesterov momentum. ART's attack gets the whole batch at once. Robust accuracy is the
+Both train on the same CIFAR-10 images, with random flips and a one-cycle schedule stepped at every batch; ART trains the
+cpu recipe's small CNN, with its Nesterov momentum. ART's attack gets the whole batch at once. Robust accuracy is the
 fast suite's, on the test set. Times are CPU seconds; ours include loading the data, validation and checkpoints, and
 ART's do not.
 """
@@ -28,15 +28,14 @@ from art_s2o.runs.splits import split
 from art_s2o.support import store
 from art_s2o.support.randomness import seeded
 from art_s2o.threat import ThreatModel
-from benchmarks import common
+from benchmarks import common, flops
 
 ART_EPOCHS = 10
-_VALIDATED_ONCE = {"validation_interval": 13}
 ARMS: dict[str, dict[str, Any]] = {
     "quick": {},
-    "13 epochs": _VALIDATED_ONCE | {"epochs": 13},
-    "3 epochs": _VALIDATED_ONCE | {"epochs": 3},
-    "3 epochs, no shortcuts": _VALIDATED_ONCE | {"epochs": 3, "shortcuts": False},
+    "1 epoch": {"epochs": 1, "eps_warmup": 0.25},
+    "2 epochs": {"epochs": 2, "eps_warmup": 0.5},
+    "2 epochs, no shortcuts": {"epochs": 2, "eps_warmup": 0.5, "shortcuts": False},
 }
 
 
@@ -86,12 +85,6 @@ def art_run(data: str, seed: int, work: Path) -> tuple[nn.Module, float]:
     return model, sum(seconds)
 
 
-def quick_run(data: str, seed: int, work: Path, **changes: Any) -> tuple[nn.Module, float]:
-    recipe = load_recipe("quick", data=data, seed=seed, **common.FLOAT32_UPDATE | changes)
-    folder, seconds = common.timed_run(recipe, work)
-    return load_model(folder, "last"), seconds
-
-
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
@@ -103,16 +96,20 @@ def main() -> None:
     for seed in options.seeds:
         for arm in options.arms:
             if arm == "art":
+                cost = {}
                 name, (model, seconds) = "ART, 10 epochs of PGD-10", art_run(options.data, seed, work)
             else:
-                name, (model, seconds) = arm, quick_run(options.data, seed, work, **ARMS[arm])
+                recipe = load_recipe("quick", data=options.data, seed=seed, **common.FLOAT32_UPDATE | ARMS[arm])
+                folder, seconds = common.timed_run(recipe, work)
+                name, model, counted = arm, load_model(folder, "last"), flops.count(recipe)
+                cost = common.rounded({"PFLOP": counted.passes / 1e15, "optimiser's": counted.optimizer / 1e15}, 4)
             report, second = (evaluate(model, part, eps="8/255", keep_adversarial=False) for part in (test, held_out))
             accuracies = {
                 "clean": 100 * report.clean_accuracy,
                 "robust": 100 * report.robust_accuracy,
                 "robust, held-out training images": 100 * second.robust_accuracy,
             }
-            rows.append({"training": name, "seed": seed, "seconds": round(seconds)} | common.rounded(accuracies))
+            rows.append({"training": name, "seed": seed, "seconds": round(seconds)} | cost | common.rounded(accuracies))
     common.publish(options.results / "time_to_robustness.json", rows)
 
 
