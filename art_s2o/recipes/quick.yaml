@@ -8,7 +8,7 @@ std: [0.25]
 method: fast
 alpha: 0
 label_smoothing: 0.1
-eps_factor: 1.6  # 1.25 gives some five clean points for one and a half robust ones
+eps_factor: 1.6  # 1.25, with no smoothing, gains five clean points and loses one and a half robust ones
 eps_warmup: 1
 average: 0.97
 epochs: 7
