@@ -1,9 +1,9 @@
 """How soon the quick recipe reaches the robustness of ten epochs of ART's PGD-10 trainer.
 
 Both train on the same CIFAR-10 images, with random flips and a one-cycle schedule stepped at every batch; ART trains
-the cpu recipe's small CNN, with its Nesterov momentum. ART's attack gets the whole batch at once. Robust accuracy is the
-fast suite's, on the test set. Times are CPU seconds; ours include loading the data, validation and checkpoints, and
-ART's do not.
+the cpu recipe's small CNN, with its Nesterov momentum. ART's attack gets the whole batch at once. Robust accuracy is
+the fast suite's, on the test set. Times are CPU seconds; ours include loading the data, validation and checkpoints,
+and ART's do not.
 """
 
 import time
