@@ -20,6 +20,7 @@ from art_s2o.search import SearchResult
 from art_s2o.statistics import WeightStatistics
 
 NARROW = {
+    "lean_resnet": {"model_args": {"width": 8, "features": 16}},
     "small_cnn": {"model_args": {"width": 4, "features": 16}},
     "mlp": {"eps": {"Linf": 0.03, "L1": 1}, "bounds": (0, 1), "min_epoch": 32},
     "resnet18.a1_in1k": {"model": "test_resnet", "pretrained": False, "eps": 0.03, "min_side": 16, "min_epoch": 32},

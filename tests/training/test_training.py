@@ -418,7 +418,7 @@ X, Y = blobs(12)
         ({"eps": None}, "eps is required"),
         ({"eps": 8}, "8/255"),
         ({"method": "nope"}, "unknown method"),
-        ({"beta": 6}, "trades and mart"),
+        ({"beta": 6}, "trades, mart and paired"),
         ({"avarage": 0.9}, "did you mean 'average'"),
         ({"data": (X * 255, Y)}, "Divide by 255"),
         ({"data": (X - 0.5, Y)}, "normalisation"),
