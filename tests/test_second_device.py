@@ -25,6 +25,6 @@ def test_everything_runs_on_the_simulated_device(tmp_path):
         env=os.environ | {"TEST_DEVICE": "sim:0"},
         capture_output=True,
         text=True,
-        timeout=1800,
+        timeout=900,
     )
     assert result.returncode == 0, result.stdout + result.stderr
