@@ -154,8 +154,8 @@ def write_state(path: StrPath, state: Mapping[str, object], previous: Path | Non
 
 
 def _read_safetensors(path: StrPath) -> dict[str, Tensor]:
-    tensors = safetensors.torch.load_file(path)
-    with safetensors.safe_open(path, "pt") as file:
+    with safetensors.safe_open(path, "pt") as file:  # once, since training may replace it meanwhile
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         written = (file.metadata() or {}).get(_CHECKSUM)
     if written and written != _checksum(tensors):
         raise ValueError("its checksum is wrong")
