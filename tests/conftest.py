@@ -1,4 +1,5 @@
 import dataclasses
+import importlib
 import os
 
 import pytest
@@ -23,6 +24,11 @@ TINY = {
     "eps_warmup": 0,
     "validation_interval": 1,
 }
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    importlib.import_module("art")  # its first import writes ~/.art, and fails if another process is doing so too
 
 
 def pytest_collection_modifyitems(items):
